@@ -1,0 +1,193 @@
+"""commkit beside SGLang, FlashInfer, torch symmetric memory and NCCL: same inputs, same timer.
+
+    python benchmarks/compare.py --json results.json
+
+Every variant of a library (algorithm, grid, dependent launch) is checked and then timed, and its
+best counts. One that is missing, wrong or hangs has no time.
+"""
+
+import argparse
+import ctypes
+import dataclasses
+import functools
+import importlib.metadata
+import itertools
+import json
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from libraries import BUILDERS, Cell, Variant, starves_on_one_gpu, variants
+from report import print_report
+
+import commkit
+from commkit.cli.timing import time_graph
+from commkit.testing import RankError, Ranks
+from commkit.testing.cases import Case, Problem
+
+MAIN_OPS = ("all_reduce", "all_reduce_rmsnorm")
+OPS = (
+    *MAIN_OPS,
+    "moe_rmsnorm",
+    "qk_norm",
+    "all_gather",
+    "token_all_gather",
+    "token_reduce_scatter",
+    "all_to_all_single",
+)
+HANG_SECONDS = 8.0
+COMPILE_SECONDS = 900.0
+SHARED_GPU_ENV = {
+    "TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES": "1",
+    "NCCL_MULTI_RANK_GPU_ENABLE": "1",
+}
+
+_prepared: dict[str, Any] = {}
+
+
+def case_of(cell: Cell) -> Case:
+    shape, dtype = (cell.tokens, cell.hidden), cell.dtype
+    if cell.op == "qk_norm":
+        widths = (6144 // cell.ranks, 1024 // cell.ranks)
+        return Case(
+            "fused_parallel_qknorm", (cell.tokens, 8192 // cell.ranks), dtype, widths=widths
+        )
+    if cell.op.endswith("rmsnorm"):
+        moe = "reduce" if cell.op == "moe_rmsnorm" else None
+        return Case("fused_all_reduce", shape, dtype, moe=moe, experts=8)
+    if cell.op == "all_gather":
+        return Case(cell.op, (cell.tokens, cell.hidden // cell.ranks), dtype)
+    return Case(cell.op, shape, dtype)
+
+
+@functools.lru_cache(maxsize=1)
+def problem_of(cell: Cell) -> Problem:
+    return Problem(case_of(cell), cell.ranks, "cuda")
+
+
+def prepare(library: str, variant: Variant, cell: Cell) -> str | None:
+    """Set-up and compilation, which may take long. Says why if the library is missing."""
+    problem = problem_of(cell)
+    problem.refresh()
+    if "gather" in cell.op or "to_all" in cell.op:
+        for x in problem.inputs:
+            x.nan_to_num_(0, 0, 0)
+    try:
+        _prepared["run"] = BUILDERS[library](variant, cell, problem, dist.get_rank())
+    except ImportError as error:
+        return f"missing: {error}"
+    _prepared["expected"] = problem.expected(dist.get_rank())
+    if library.startswith("commkit") or library == "nccl":  # these set up in their first call
+        _prepared["first"] = _prepared["run"]()
+    torch.cuda.synchronize()
+    return None
+
+
+def measure() -> dict[str, Any]:
+    first = _prepared.pop("first") if "first" in _prepared else _prepared["run"]()
+    got, expected = (
+        (x.norm if isinstance(x, commkit.FusedOutput) else x).double()
+        for x in (first, _prepared["expected"])
+    )
+    # Some peers round after every addition, so all get one tolerance; commkit's tests are exact.
+    wrong = torch.tensor(float(not (got - expected).norm() <= 0.02 * expected.norm()))
+    dist.all_reduce(wrong)
+    if wrong:
+        return {"us": None, "note": "wrong result"}
+    timing = time_graph(_prepared["run"])
+    commkit.synchronize()
+    return dataclasses.asdict(timing)
+
+
+def describe() -> dict[str, str]:
+    versions = {"gpu": torch.cuda.get_device_name(), "torch": torch.__version__}
+    for name in ("flashinfer-python", "sglang", "triton"):
+        versions |= {name: d.version for d in importlib.metadata.distributions(name=name)}
+    nccl = nccl_version()
+    return versions | {"commkit": commkit.__version__, "nccl": nccl}
+
+
+def nccl_version() -> str:
+    """Of the library that is loaded; torch reports the one that it was built with."""
+    ctypes.CDLL("libnccl.so.2").ncclGetVersion(ctypes.byref(code := ctypes.c_int()))
+    return f"{code.value // 10000}.{code.value // 100 % 100}.{code.value % 100}"
+
+
+def best_of(
+    ranks: Ranks, library: str, cell: Cell, hung: set[object], try_all: bool
+) -> list[dict[str, Any]]:
+    tried = {}
+    for variant in variants(library, cell):
+        key = (library, variant, cell.op, cell.ranks)
+        if key in hung or (not try_all and starves_on_one_gpu(library, variant, cell)):
+            why = "failed on fewer tokens" if key in hung else "known to hang on a shared GPU"
+            tried[str(variant)] = {"us": None, "note": f"not run: {why}"}
+            continue
+        try:
+            missing = ranks.run(prepare, library, variant, cell, timeout=COMPILE_SECONDS)[0]
+            result = {"us": None, "note": missing} if missing else None
+            tried[str(variant)] = result or ranks.run(measure, timeout=HANG_SECONDS)[0]
+        except RankError as error:
+            hung.add(key)
+            print(f"{library}, {variant}, {cell}: {error}"[-1200:], flush=True)
+            hang = str(error).startswith("ranks ")
+            tried[str(variant)] = {"us": None, "note": "hung" if hang else "raised an error"}
+    row = {"op": cell.op, "ranks": cell.ranks, "tokens": cell.tokens, "hidden": cell.hidden}
+    row |= {"dtype": str(cell.dtype).removeprefix("torch."), "shared_gpu": cell.shared_gpu}
+    if library == "commkit, named":
+        return [
+            row | {"library": f"commkit {v.split()[0]}"} | result for v, result in tried.items()
+        ]
+    if not tried:
+        return []
+    best = min(tried, key=lambda name: tried[name]["us"] or float("inf"))
+    others = {name: r["us"] and round(r["us"], 2) or r["note"] for name, r in tried.items()}
+    return [row | {"library": library, "variant": best} | tried[best] | {"variants": others}]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("--ops", nargs="+", choices=OPS, default=MAIN_OPS)
+    parser.add_argument("--ranks", nargs="+", type=int, default=[2, 4, 8])
+    parser.add_argument("--tokens", nargs="+", type=int, default=[1, 8, 32, 128, 512, 2048])
+    parser.add_argument("--hidden", nargs="+", type=int, default=[7168])
+    parser.add_argument("--dtype", choices=("bfloat16", "float16"), default="bfloat16")
+    parser.add_argument("--libraries", nargs="+", choices=BUILDERS, default=list(BUILDERS))
+    parser.add_argument(
+        "--try-all", action="store_true", help="also variants that hang on a shared GPU"
+    )
+    parser.add_argument("--json", type=Path)
+    args = parser.parse_args()
+    if not torch.cuda.device_count():
+        parser.error("this benchmark needs a GPU; `commkit bench` runs without one")
+    if max(args.tokens) > 2048 or max(args.hidden) > 8192:
+        parser.error("the peers' buffers hold 2048 tokens of 8192")
+
+    rows: list[dict[str, Any]] = []
+    hung: set[object] = set()
+    for size in args.ranks:
+        shared = torch.cuda.device_count() < size
+        env = (
+            (SHARED_GPU_ENV | {"NCCL_MAX_CTAS": "8"} if size > 2 else SHARED_GPU_ENV)
+            if shared
+            else {}
+        )
+        with Ranks(size, env=env) as ranks:
+            versions = ranks.run(describe)[0]
+            for op, hidden, tokens in itertools.product(args.ops, args.hidden, args.tokens):
+                if op.startswith(("token_", "all_to")) and tokens % size:
+                    continue  # NCCL splits evenly
+                cell = Cell(op, size, tokens, hidden, getattr(torch, args.dtype), shared)
+                for library in args.libraries:
+                    found = best_of(ranks, library, cell, hung, args.try_all)
+                    rows += [row | {"versions": versions} for row in found]
+                if args.json:
+                    args.json.write_text("[\n" + ",\n".join(map(json.dumps, rows)) + "\n]\n")
+    print_report(rows)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""The layer between the public functions and the router."""

@@ -1,0 +1,197 @@
+"""Runs calls. One that has come before costs a dictionary look-up, an allocation and a launch."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from commkit.api.dense import as_matrix, dense, dense_params, has_dense_rows, is_dense, overlap
+from commkit.api.describe import Shape, check_output, check_tensor, describe
+from commkit.api.describe_fused import allocate, describe_fused, describe_qk_norm
+from commkit.call import Call, Runner
+from commkit.errors import MismatchError
+from commkit.fusion import FusedOutput, FusionParams
+from commkit.group.group import Group
+from commkit.group.meeting import by_rank
+from commkit.group.membership import GroupLike, Membership, current_world, identify, join
+from commkit.memory.heap import Heap
+from commkit.selection.router import BackendLike, check_backend, router_of
+
+_MAX_ROUTES = 8192  # token counts come in endless combinations
+
+
+@dataclass(slots=True)
+class _Route:
+    group: Group
+    world: object
+    run: Runner
+    shape: Shape | None = None  # of the result; None if it is the input's
+
+    def is_current(self) -> bool:
+        group = self.group
+        return group.failure is None and not group.suspended and self.world is current_world()
+
+
+_routes: dict[object, _Route] = {}
+
+
+def forget_routes() -> None:
+    _routes.clear()
+
+
+def _known(key: object) -> _Route | None:
+    try:
+        route = _routes.get(key)
+    except TypeError:  # a list as the group, or a bad argument that the checks will name
+        return None
+    return route if route is not None and route.is_current() else None
+
+
+def _bind(
+    key: object, call: Call, member: Membership, like: Tensor, backend: BackendLike
+) -> _Route:
+    backend = check_backend(backend)
+    group = join(member, like.device)
+    group.require_healthy()
+    router = router_of(group)
+    if group.config.check:
+        _compare_calls(group, call, like, router.choose(call, backend)[0].label)
+    route = _Route(group, current_world(), router.bind(call, backend))
+    if len(_routes) >= _MAX_ROUTES:
+        _routes.clear()
+    if not group.config.check:
+        _routes[key] = route
+    return route
+
+
+def _compare_calls(group: Group, call: Call, like: Tensor, label: str) -> None:
+    if call.fusion or call.widths:
+        shape = [call.rows, call.columns]
+    else:
+        shape = [call.rows, *like.shape[1:]] if call.op == "token_all_gather" else list(like.shape)
+    details = {
+        "op": call.reduce_op != "SUM" and call.reduce_op,
+        "dim": call.dim,
+        "counts": not call.is_even and list(call.counts),
+        "widths": call.widths,
+        "fusion": call.fusion,
+    }
+    shown = "".join(f", {name}={value}" for name, value in details.items() if value)
+    calls = group.meeting.exchange("a call", f"{call.op}({shape}, {call.dtype}{shown}) on {label}")
+    if len(set(calls)) > 1:
+        raise MismatchError(
+            f"ranks made different calls on {group.name}: {by_rank(calls, group.ranks)}"
+        )
+
+
+def _hashable(group: GroupLike, member: Membership) -> object:
+    return group if group is None or type(group) is tuple else member.identity
+
+
+def collective(
+    op: str, x: Tensor, group: GroupLike, backend: BackendLike, detail: Any, out: Tensor | None
+) -> Tensor:
+    key = (
+        (op, x.shape, x.dtype, x.device, group, backend, detail) if isinstance(x, Tensor) else None
+    )
+    route = _known(key)
+    if route is None or out is not None:
+        route = _route_plain(route, op, x, group, backend, detail, out)
+    x = dense(x)
+    if out is None:
+        out = torch.empty_like(x) if route.shape is None else x.new_empty(route.shape)
+        route.run(x, out)
+        return out
+
+    target = out.detach() if out.requires_grad else out
+    if not is_dense(target):
+        route.run(x, staged := x.new_empty(out.shape))
+        target.copy_(staged)
+    elif overlap(x, target) and not (op == "all_reduce" and x.data_ptr() == target.data_ptr()):
+        route.run(x.clone(), target)
+    else:
+        route.run(x, target)
+    return out
+
+
+def _is_direct(group: Group, x: Tensor, out: Tensor) -> bool:
+    heap = group.find(Heap)
+    if heap is None or not all(is_dense(t) and heap.locate(t.data_ptr()) for t in (x, out)):
+        return False
+    return x.data_ptr() == out.data_ptr() or not overlap(x, out)
+
+
+def _route_plain(
+    known: _Route | None,
+    op: str,
+    x: Tensor,
+    group: GroupLike,
+    backend: BackendLike,
+    detail: Any,
+    out: Tensor | None,
+) -> _Route:
+    if known and op == "all_reduce" and known.group.find(Heap) is None:
+        check_output(op, out, x.shape, x, known.group.size)
+        return known
+    check_tensor("input" if op.endswith(("_single", "_tensor")) else "tensor", x)
+    member = identify(group)
+    call, shape = describe(op, tuple(x.shape), x.dtype, detail, member.rank, len(member.ranks))
+    check_backend(backend)
+    key: tuple[object, ...] = (
+        op,
+        x.shape,
+        x.dtype,
+        x.device,
+        _hashable(group, member),
+        backend,
+        detail,
+    )
+    if out is not None:
+        check_output(op, out, shape, x, len(member.ranks))
+        if op == "all_reduce" and _is_direct(join(member, x.device), x, out):
+            key, call = (*key, "direct"), replace(call, direct=True)
+    route = _known(key) or _bind(key, call, member, x, backend)
+    route.shape = None if shape == x.shape else shape
+    return route
+
+
+def _route(call: Call, member: Membership, like: Tensor, backend: BackendLike) -> _Route:
+    key = (call, member.identity, like.device, backend)
+    return _known(key) or _bind(key, call, member, like, backend)
+
+
+def fused(
+    op: str, x: Tensor | None, member: Membership, backend: BackendLike, params: FusionParams
+) -> FusedOutput:
+    described = describe_fused(op, x, params, member.rank, len(member.ranks))
+    call, own_rows = described.call, None
+    route = _route(call, member, described.like, backend)
+    out = flat = allocate(described, params)
+    if len(described.all_rows) != 1:
+        flat = FusedOutput(
+            *map(as_matrix, (out.norm, out.residual, out.reduced, out.quant)), out.scale
+        )
+    if call.counts and params.add_in is not None and len(params.add_in) != call.counts[member.rank]:
+        own_rows = slice(sum(call.counts[: member.rank]), sum(call.counts[: member.rank + 1]))
+    route.run(x if x is None else as_matrix(dense(x)), dense_params(params, own_rows), flat)
+    return out
+
+
+def qk_norm(
+    q: Tensor,
+    k: Tensor,
+    q_weight: Tensor,
+    k_weight: Tensor,
+    member: Membership,
+    eps: float,
+    backend: BackendLike,
+) -> None:
+    call = describe_qk_norm(q, k, q_weight, k_weight, eps, len(member.ranks))
+    route = _route(call, member, q, backend)
+    targets = [x.detach() if x.requires_grad else x for x in (q, k)]
+    worked_on = [x if has_dense_rows(x) else dense(x) for x in targets]
+    route.run(*worked_on, dense(q_weight), dense(k_weight), eps)
+    for target, result in zip(targets, worked_on, strict=True):
+        if result is not target:
+            target.copy_(result)

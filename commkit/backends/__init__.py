@@ -1,0 +1,1 @@
+"""CommBackend, and one module a provider."""

@@ -1,0 +1,56 @@
+"""The provider of last resort: sockets, with CUDA tensors staged through the host."""
+
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from commkit.backends import cost
+from commkit.backends.distributed import Channel, DistributedBackend
+from commkit.call import Call, PlainRunner
+from commkit.errors import CommTimeoutError, UnsupportedError
+from commkit.group.group import Group, is_capturing
+
+
+class GlooBackend(DistributedBackend):
+    name = "gloo"
+
+    def why_unavailable(self, group: Group) -> str | None:
+        return None if dist.is_gloo_available() else "this build of torch has no gloo"
+
+    def estimate_us(self, call: Call, algorithm: str, group: Group) -> float | None:
+        link, sent = cost.LINKS["cpu"], cost.least_bytes(call, group.size)
+        if not self.is_exact(call, algorithm):  # a ring
+            return cost.transfer_us(link, 2 * (group.size - 1), sent)
+        return cost.transfer_us(link, cost.least_trips(call), sent, 0.5 if call.adds else 1)
+
+    def channel(self, group: Group) -> Channel:
+        def connect(store: dist.Store) -> object:
+            timeout = timedelta(seconds=group.config.timeout)
+            return dist.ProcessGroupGloo(store, group.rank, group.size, timeout)
+
+        def make() -> Channel:
+            group.meeting.exchange("connecting gloo")  # names an absent rank, which gloo would not
+            return group.meeting.vote("connecting gloo", lambda: Channel(group, "gloo", connect))
+
+        return group.resource(self.name, make)
+
+    def guarded(self, run: PlainRunner, call: Call, group: Group) -> PlainRunner:
+        def on_host(x: Tensor, out: Tensor) -> None:
+            try:
+                run(x, out)
+            except RuntimeError as error:
+                if "gloo" not in str(error).lower():
+                    raise
+                message = f"{group.name}: {call.op} on gloo lost a peer or timed out: {error}"
+                raise group.fail(CommTimeoutError(message)) from error
+
+        def staged(x: Tensor, out: Tensor) -> None:
+            if is_capturing(group.device):
+                raise UnsupportedError(f"{call.op} runs on gloo, which no CUDA graph can capture")
+            result = torch.empty_like(out, device="cpu")
+            on_host(x.cpu(), result)
+            out.copy_(result)
+
+        return staged if group.topology.on_gpu else on_host

@@ -1,0 +1,52 @@
+"""commkit's kernels on a multicast window, within a host or across one NVLink domain."""
+
+from commkit.backends import cost
+from commkit.backends.windowed import WindowedBackend, has_two_halves, why_no_kernels
+from commkit.call import Call, Kind
+from commkit.group.group import Group
+from commkit.memory import cuda
+from commkit.memory.vmm import VmmWindow
+
+MAX_RANKS = 72
+_IN_SWITCH_EFFICIENCY = 0.85  # gives the published 480 GB/s of bus bandwidth on 8 ranks
+
+
+class MnnvlBackend(WindowedBackend):
+    name = "mnnvl"
+    multicast = True
+
+    def why_unavailable(self, group: Group) -> str | None:
+        topology = group.topology
+        if reason := why_no_kernels(group):
+            return reason
+        if topology.capability < 90 or not cuda.attribute("MULTICAST_SUPPORTED", group.device):
+            return "the GPU reports no multicast support, which needs NVSwitch and sm_90 or later"
+        if topology.ranks_per_gpu > 1 or topology.size < 2:
+            return "a multicast object needs two or more ranks with a GPU each"
+        if topology.link != "nvswitch":
+            return "the GPUs are not in one NVSwitch domain; see the fabric in `nvidia-smi -q`"
+        if topology.size > MAX_RANKS:
+            return f"it takes up to {MAX_RANKS} ranks, not {topology.size}"
+        return None
+
+    def protocol(self, algorithm: str) -> str:
+        return "in_switch" if algorithm == "two_shot" else algorithm
+
+    def is_exact(self, call: Call, algorithm: str) -> bool:
+        return algorithm == "one_shot" or not has_two_halves(call)
+
+    def estimate_us(self, call: Call, algorithm: str, group: Group) -> float | None:
+        link, ranks = cost.link_of(group.topology), group.size
+        if not self.is_exact(call, algorithm):  # meet, read through the switch, broadcast
+            return cost.transfer_us(link, 5, call.nbytes * (1 + 1 / ranks), _IN_SWITCH_EFFICIENCY)
+        # A rank sends once but still receives from all, itself too. What it saves is stores.
+        received = call.nbytes * ranks if has_two_halves(call) else cost.least_bytes(call, ranks)
+        trips = 1 if has_two_halves(call) else cost.least_trips(call)
+        saved_us = 0.02 * (ranks - 3) if call.kind in (Kind.REDUCE, Kind.GATHER) else -0.02
+        return cost.transfer_us(link, trips, received) - saved_us
+
+    def set_up(self, group: Group) -> None:
+        window = self.workspace(group).window
+        assert isinstance(window, VmmWindow)
+        window.bind_multicast()
+        super().set_up(group)

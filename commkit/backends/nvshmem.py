@@ -1,0 +1,149 @@
+"""NVSHMEM: commkit's kernels on its heap where peers are in reach, and its own collectives."""
+
+import importlib.util
+import itertools
+
+import torch
+from torch import Tensor
+
+from commkit.backends import cost
+from commkit.backends.distributed import as_bytes, interleave
+from commkit.backends.self_test import KNOWN_CALL, check_known_answer
+from commkit.backends.windowed import (
+    NEEDS_CUDA,
+    WindowedBackend,
+    why_no_kernels,
+    why_no_peer_memory,
+)
+from commkit.call import FLOATS, Call, Kind, Runner
+from commkit.group.group import Group, Resource
+from commkit.group.membership import current_world
+from commkit.group.topology import under_mps
+from commkit.kernels.kernel import PACKET_BYTES
+from commkit.memory import cuda
+from commkit.memory.nvshmem import TEAM_WORLD, HeapWindow, Library, running_as
+from commkit.memory.workspace import Workspace, workspace_bytes
+
+_STAGING_BYTES = 4 << 20  # each way
+_TYPES = {torch.bfloat16: "bfloat16", torch.float16: "half", torch.float32: "float"}
+_NATIVE_BASE_US, _NATIVE_EFFICIENCY = (
+    60.0,
+    0.2,
+)  # above NCCL everywhere, until tuning says otherwise
+
+
+class _Staging(Resource):
+    """NVSHMEM's collectives take symmetric memory only, so messages pass through in chunks."""
+
+    def __init__(self, library: Library, group: Group) -> None:
+        self._library, self._group = library, group
+        address = library.allocate(2 * _STAGING_BYTES)
+        self._buffers = cuda.as_tensor(address, 2 * _STAGING_BYTES, group.device).chunk(2)
+
+    def device_bytes(self) -> int:
+        return 2 * _STAGING_BYTES
+
+    def run(self, function: str, inputs: list[Tensor], outputs: list[Tensor], longest: int) -> None:
+        """Each side is one flat tensor, or one a rank. Shorter ones are padded to `longest`."""
+        bindings, dtype = self._library.bindings, inputs[0].dtype
+        source, target = (buffer.view(dtype) for buffer in self._buffers)
+        pack = PACKET_BYTES // dtype.itemsize
+        step = len(source) // max(len(inputs), len(outputs)) // pack * pack
+        stream = torch.cuda.current_stream(self._group.device).cuda_stream
+        for start in range(0, longest, step):
+            count = min(step, longest - start)
+            for row, part in enumerate(x[start : start + count] for x in inputs):
+                source[row * count :][: len(part)].copy_(part)
+            bindings.barrier_on_stream(TEAM_WORLD, stream)  # peers have read their last result
+            getattr(bindings, function)(
+                TEAM_WORLD, target.data_ptr(), source.data_ptr(), count, stream
+            )
+            for row, part in enumerate(out[start : start + count] for out in outputs):
+                part.copy_(target[row * count :][: len(part)])
+
+
+class NvshmemBackend(WindowedBackend):
+    name = "nvshmem"
+    algorithms = ("one_shot", "two_shot", "native")
+
+    def why_unavailable(self, group: Group) -> str | None:
+        if not group.topology.on_gpu:
+            return NEEDS_CUDA
+        if not importlib.util.find_spec("nvshmem"):
+            return "nvshmem4py is missing; install commkit[nvshmem]"
+        if group.topology.ranks_per_gpu > 1 and not under_mps():
+            return "ranks share a GPU without MPS, where an NVSHMEM collective ends the process"
+        world = current_world()
+        whole = world is not None and group.name == f"group {tuple(range(world.size()))}"
+        if not whole and running_as() != (group.rank, group.size):
+            return (
+                "NVSHMEM's state is global to the process, so commkit starts it for the world only"
+            )
+        return None
+
+    def why_unsupported(self, call: Call, algorithm: str, group: Group) -> str | None:
+        if algorithm != "native":
+            return _why_native_only(group) or super().why_unsupported(call, algorithm, group)
+        if call.fusion or call.kind == Kind.QK_NORM:
+            return "NVSHMEM's collectives have no fusions"
+        if call.adds and (call.dtype not in FLOATS or call.reduce_op != "SUM"):
+            return f"it sums fp16, bf16 and fp32, and the call asks for {call.reduce_op} of {call.dtype}"
+        return None
+
+    def is_exact(self, call: Call, algorithm: str) -> bool:
+        return algorithm != "native" or not call.adds
+
+    def estimate_us(self, call: Call, algorithm: str, group: Group) -> float | None:
+        if algorithm != "native":
+            return super().estimate_us(call, algorithm, group)
+        link, sent = cost.link_of(group.topology), cost.least_bytes(call, group.size)
+        return _NATIVE_BASE_US + cost.transfer_us(link, 2 * group.size, sent, _NATIVE_EFFICIENCY)
+
+    def workspace(self, group: Group) -> Workspace:
+        def make() -> Workspace:
+            return Workspace(group, HeapWindow(_library(group), group, workspace_bytes(group)))
+
+        return group.resource(HeapWindow, make)
+
+    def set_up(self, group: Group) -> None:
+        library = _library(group)
+        group.resource(_Staging, lambda: _Staging(library, group))
+        check_known_answer(group, lambda: [self.bind(KNOWN_CALL, "native", group)])
+        if not _why_native_only(group):
+            super().set_up(group)
+
+    def bind(self, call: Call, algorithm: str, group: Group) -> Runner:
+        if algorithm != "native":
+            return super().bind(call, algorithm, group)
+        staging: _Staging = group.find(_Staging)
+        sizes = [size * (1 if call.adds else call.dtype.itemsize) for size in call.sizes()]
+        edges = list(itertools.pairwise([0, *itertools.accumulate(sizes)]))
+
+        def shards(flat: Tensor) -> list[Tensor]:
+            return [flat[begin:end] for begin, end in edges]
+
+        def run(x: Tensor, out: Tensor) -> None:
+            if call.kind == Kind.REDUCE:
+                function = f"{_TYPES[call.dtype]}_sum_reduce_on_stream"
+                staging.run(function, [x.view(-1)], [out.view(-1)], call.numel)
+            elif call.kind == Kind.SCATTER:
+                function = f"{_TYPES[call.dtype]}_sum_reducescatter_on_stream"
+                staging.run(function, shards(x.view(-1)), [out.view(-1)], max(sizes))
+            elif call.kind == Kind.ALL_TO_ALL:
+                both = shards(as_bytes(x)), shards(as_bytes(out))
+                staging.run("uint8_alltoall_on_stream", *both, max(sizes))
+            else:
+                gathered = as_bytes(torch.empty_like(out) if call.run else out)
+                staging.run("uint8_fcollect_on_stream", [as_bytes(x)], shards(gathered), max(sizes))
+                if call.run:
+                    interleave(gathered, out, group.size, call.run * x.itemsize)
+
+        return run
+
+
+def _library(group: Group) -> Library:
+    return group.resource(Library, lambda: Library(group))
+
+
+def _why_native_only(group: Group) -> str | None:
+    return why_no_peer_memory(group) or why_no_kernels(group)

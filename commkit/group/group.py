@@ -1,0 +1,183 @@
+"""A group that has met: its members, what they agreed on, and what it owns."""
+
+import dataclasses
+import logging
+import os
+import threading
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from commkit.config import log, read_config
+from commkit.errors import CommError, CommTimeoutError, ConfigError, MismatchError
+from commkit.group.meeting import Meeting, by_rank
+from commkit.group.topology import Member, Topology, describe_member
+from commkit.group.watchdog import Watchdog
+from commkit.version import __version__
+
+ABORT_STATUS = 70
+
+
+class Resource:
+    """Something that a group owns until shutdown. Closing never waits for an absent peer."""
+
+    def device_bytes(self) -> int:
+        return 0
+
+    def suspend(self) -> None:
+        pass
+
+    def resume(self) -> None:
+        pass
+
+    def close(self) -> None:
+        pass
+
+    def abandon(self) -> None:
+        """The process is ending, and the driver will free what is left."""
+
+
+R = TypeVar("R", bound=Resource)
+
+
+def is_capturing(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+
+def refuse_during_capture(device: torch.device, what: str) -> None:
+    if is_capturing(device):
+        raise CommError(
+            f"commkit cannot {what} inside a CUDA graph capture. Call commkit.prepare(), or make "
+            "the same call once eagerly, before capturing."
+        )
+
+
+class Group(Resource):
+    """Constructing one is collective. Providers may use `rank`, `size`, `ranks` and `device`."""
+
+    def __init__(
+        self, store: dist.Store, name: str, rank: int, ranks: tuple[int, ...], device: torch.device
+    ) -> None:
+        refuse_during_capture(device, "set a group up")
+        self.name, self.rank, self.ranks, self.device = name, rank, ranks, device
+        self.size = len(ranks)
+        self.failure: CommError | None = None
+        self.suspended = False
+        self.watchdog = Watchdog(f"commkit watchdog of {name}")
+        self._failing = threading.Lock()
+        self._resources: dict[object, Resource] = {}
+
+        try:
+            self.config = read_config()
+        except ConfigError as error:
+            # The others must hear of it, or they would wait for us. We need not wait for them.
+            Meeting(store, name, rank, ranks, 0, ConfigError).post("set-up", {"error": str(error)})
+            raise
+        self.meeting = Meeting(store, name, rank, ranks, self.config.timeout, self.fail)
+        settings = {"commkit version": __version__, "device type": device.type}
+        member = dataclasses.asdict(describe_member(self.config.host_id, device))
+        posts = self.agree("set-up", settings | self.config.shared(), member)
+        members = [{k: tuple(v) if isinstance(v, list) else v for k, v in p.items()} for p in posts]
+        self.topology = Topology(tuple(Member(**fields) for fields in members))  # type: ignore[arg-type]
+        log.info("%s: %s", name, self.topology)
+
+    def agree(
+        self, topic: str, settings: dict[str, Any], own: object = None, error: str | None = None
+    ) -> list[Any]:
+        """Every rank's `own`, once none has an error and all have the same settings."""
+        posts = self.meeting.exchange(topic, {"settings": settings, "own": own, "error": error})
+        if any(errors := [post["error"] for post in posts]):
+            raise ConfigError(by_rank(errors, self.ranks))
+        differences = []
+        for name in sorted({name for post in posts for name in post["settings"]}):
+            values = [post["settings"].get(name) for post in posts]
+            if any(value != values[0] for value in values):
+                shown = ["unset" if value in (None, "") else value for value in values]
+                differences.append(f"{name} ({by_rank(shown, self.ranks)})")
+        if differences:
+            raise MismatchError(f"the ranks of {self.name} differ in {', '.join(differences)}")
+        return [post["own"] for post in posts]
+
+    def resource(self, key: object, make: Callable[[], R]) -> R:
+        """The group's one resource of that key, made at first use."""
+        if key not in self._resources:
+            refuse_during_capture(self.device, "allocate")
+            self._resources[key] = make()
+        return self._resources[key]  # type: ignore[return-value]
+
+    def find(self, key: object) -> Any:
+        return self._resources.get(key)
+
+    def discard(self, key: object) -> None:
+        if key in self._resources:
+            self._resources.pop(key).close()
+
+    def subgroup(self, members: list[int]) -> "Group":
+        """A group of some of our ranks, this one among them. It fails and closes with ours."""
+
+        def make() -> Group:
+            ranks = tuple(self.ranks[member] for member in members)
+            name, rank = f"ranks {ranks} of {self.name}", members.index(self.rank)
+            child = Group(self.meeting.store, name, rank, ranks, self.device)
+            # What the user prefers for this group may not exist on a part of it.
+            child.config = dataclasses.replace(self.config, preferences={}, tuning_file=None)
+
+            def inherit_failure() -> None:
+                child.watchdog.look()
+                self.failure = self.failure or child.failure
+
+            self.watchdog.watch(inherit_failure)
+            return child
+
+        return self.resource(("subgroup", *members), make)
+
+    def fail(self, error: CommError) -> CommError:
+        """Ends the group's service. The first failure is the one that every later call raises."""
+        with self._failing:
+            if self.failure is None:
+                self.failure = error
+                log.error("%s", error)
+                if self.config.abort_on_timeout and isinstance(error, CommTimeoutError):
+                    logging.shutdown()
+                    os._exit(ABORT_STATUS)
+            return self.failure
+
+    def require_healthy(self) -> None:
+        if self.failure is not None:
+            raise self.failure.with_traceback(None)
+        if self.suspended:
+            raise CommError("commkit is suspended: call commkit.resume() first")
+
+    def wait_for_device(self) -> None:
+        if self.device.type == "cuda":
+            torch.cuda.synchronize(self.device)
+        self.watchdog.look()
+
+    def device_bytes(self) -> int:
+        return sum(resource.device_bytes() for resource in self._resources.values())
+
+    def suspend(self) -> None:
+        if not self.suspended:
+            self.wait_for_device()
+            self.suspended = True
+            for resource in reversed(self._resources.values()):
+                resource.suspend()
+
+    def resume(self) -> None:
+        if self.suspended:
+            for resource in self._resources.values():
+                resource.resume()
+            self.suspended = False
+
+    def close(self) -> None:
+        self.watchdog.stop()
+        self.failure = self.failure or CommError(f"{self.name} was shut down")
+        for key in reversed(list(self._resources)):
+            self.discard(key)
+
+    def abandon(self) -> None:
+        self.watchdog.stop()
+        for resource in self._resources.values():
+            resource.abandon()

@@ -1,0 +1,152 @@
+"""The hardware of a group. GPUs are known by UUID, never by index."""
+
+import contextlib
+import os
+from collections import Counter
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+
+from commkit.config import log
+
+
+@dataclass(frozen=True)
+class Member:
+    """What one rank knows of itself. `uuid` is empty in a group of CPU tensors."""
+
+    host: str
+    uuid: str = ""
+    gpu: str = "CPU"
+    capability: int = 0
+    sms: int = 0
+    nvswitch: bool = False
+    nvlink_to: tuple[str, ...] = ()
+    no_access_to: tuple[str, ...] = ()  # one out of sight is tried, and the self-test decides
+    clique: str = ""  # the NVLink domain, where it may span hosts
+
+
+@dataclass(frozen=True)
+class Topology:
+    members: tuple[Member, ...]
+
+    @property
+    def size(self) -> int:
+        return len(self.members)
+
+    @property
+    def on_gpu(self) -> bool:
+        return bool(self.members[0].uuid)
+
+    @cached_property
+    def hosts(self) -> list[list[int]]:
+        """The group ranks on each host."""
+        hosts: dict[str, list[int]] = {}
+        for rank, member in enumerate(self.members):
+            hosts.setdefault(member.host, []).append(rank)
+        return list(hosts.values())
+
+    @cached_property
+    def ranks_per_gpu(self) -> int:
+        return max(Counter(m.uuid for m in self.members).values()) if self.on_gpu else 0
+
+    @property
+    def capability(self) -> int:
+        return min(member.capability for member in self.members)
+
+    @property
+    def sms(self) -> int:
+        return min(member.sms for member in self.members)
+
+    @cached_property
+    def peer_access(self) -> bool:
+        uuids = {member.uuid for member in self.members}
+        return not any(uuids.intersection(member.no_access_to) for member in self.members)
+
+    @cached_property
+    def link(self) -> str:
+        """The slowest link between two members."""
+        if not self.on_gpu:
+            return "cpu"
+        uuids, cliques = {m.uuid for m in self.members}, {m.clique for m in self.members}
+        if len(self.hosts) > 1:
+            return "nvswitch" if len(cliques) == 1 and "" not in cliques else "network"
+        if len(uuids) == 1:
+            return "shared"
+        if all(member.nvswitch for member in self.members):
+            return "nvswitch"
+        joined = all(uuids <= {member.uuid, *member.nvlink_to} for member in self.members)
+        return "nvlink" if joined else "pcie"
+
+    def among(self, ranks: list[int]) -> "Topology":
+        return Topology(tuple(self.members[rank] for rank in ranks))
+
+    def __str__(self) -> str:
+        """Also the key of a tuning table, so the wording is part of that format."""
+        gpus = " + ".join(sorted({member.gpu for member in self.members}))
+        ranks = f"{self.size} rank{'s' * (self.size > 1)}"
+        hosts = f" on {len(self.hosts)} hosts" if len(self.hosts) > 1 else ""
+        if self.link == "shared":
+            return f"{ranks} on one {gpus}"
+        return f"{ranks}{hosts}, {gpus}" + (f", {self.link}" if self.on_gpu else "")
+
+
+def describe_member(host: str, device: torch.device) -> Member:
+    if device.type != "cuda":
+        return Member(host)
+    everyone = [torch.cuda.get_device_properties(i) for i in range(torch.cuda.device_count())]
+    ours = everyone[device.index]
+    unreachable = [
+        f"GPU-{other.uuid}"
+        for index, other in enumerate(everyone)
+        if index != device.index and not torch.cuda.can_device_access_peer(device, index)
+    ]
+    uuid = f"GPU-{ours.uuid}"
+    return Member(
+        host,
+        uuid,
+        ours.name,
+        ours.major * 10 + ours.minor,
+        ours.multi_processor_count,
+        no_access_to=tuple(unreachable),
+        **_nvlink_facts(uuid),
+    )
+
+
+def _nvlink_facts(uuid: str) -> dict[str, Any]:
+    try:
+        import pynvml as nvml
+
+        nvml.nvmlInit()
+    except Exception as error:
+        log.warning("NVML is unusable, so links are taken for PCIe: %s", error)
+        return {}
+    facts: dict[str, Any] = {"nvlink_to": ()}
+    # A query that the GPU does not support means that it lacks the feature.
+    optional = contextlib.suppress(nvml.NVMLError, AttributeError)
+    with optional:
+        ours = nvml.nvmlDeviceGetHandleByUUID(uuid)
+        for index in range(nvml.nvmlDeviceGetCount()):
+            with optional:
+                other = nvml.nvmlDeviceGetHandleByIndex(index)
+                status = nvml.nvmlDeviceGetP2PStatus(ours, other, nvml.NVML_P2P_CAPS_INDEX_NVLINK)
+                if status == nvml.NVML_P2P_STATUS_OK:
+                    facts["nvlink_to"] += (nvml.nvmlDeviceGetUUID(other),)
+        for link in range(nvml.NVML_NVLINK_MAX_LINKS):
+            with optional:
+                remote = nvml.nvmlDeviceGetNvLinkRemoteDeviceType(ours, link)
+                if remote == nvml.NVML_NVLINK_DEVICE_TYPE_SWITCH:
+                    facts["nvswitch"] = True
+        fabric = nvml.c_nvmlGpuFabricInfoV_t()
+        nvml.nvmlDeviceGetGpuFabricInfoV(ours, nvml.byref(fabric))
+        cluster = bytes(fabric.clusterUuid)
+        if fabric.state == nvml.NVML_GPU_FABRIC_STATE_COMPLETED and any(cluster):
+            facts["clique"] = f"{cluster.hex()}/{fabric.cliqueId}"
+    nvml.nvmlShutdown()
+    return facts
+
+
+def under_mps() -> bool:
+    pipes = os.environ.get("CUDA_MPS_PIPE_DIRECTORY", "/tmp/nvidia-mps")
+    return os.path.exists(os.path.join(pipes, "control"))

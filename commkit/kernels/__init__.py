@@ -1,0 +1,1 @@
+"""Launch plans, and the compiler that serves them."""

@@ -1,0 +1,105 @@
+"""NVRTC, with a cache on disk that is keyed by content and published by rename."""
+
+import contextlib
+import hashlib
+import os
+import tempfile
+import time
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from commkit.config import log
+from commkit.errors import CommError
+from commkit.kernels.kernel import csrc
+
+MIN_CAPABILITY = 80
+# No contraction: the contract rounds each product before it is added.
+_OPTIONS = ("--std=c++17", "--fmad=false", "--device-as-default-execution-space")
+_WITH_FP4 = (100, 103, 120, 121)
+_DIGEST_BYTES = 32
+
+
+def arch_of(capability: int) -> str:
+    return f"sm_{capability}{'a' * (capability in _WITH_FP4)}"
+
+
+def _nvrtc(function: str, *args: object) -> Any:
+    from cuda.bindings import nvrtc
+
+    status, *results = getattr(nvrtc, function)(*args)
+    if status:
+        raise CommError(f"{function} returned {status.name}")
+    return results[0] if len(results) == 1 else results
+
+
+@cache
+def why_no_compiler() -> str | None:
+    try:
+        _nvrtc("nvrtcVersion")
+    except Exception as error:
+        return f"NVRTC is missing ({error}); install a CUDA build of torch, or commkit[build]"
+    return None
+
+
+@cache
+def _headers() -> dict[bytes, bytes]:
+    paths = sorted(csrc().rglob("*.cuh"))
+    return {path.relative_to(csrc()).as_posix().encode(): path.read_bytes() for path in paths}
+
+
+@cache
+def _toolchain_digest() -> bytes:
+    return hashlib.sha256(repr((_nvrtc("nvrtcVersion"), _OPTIONS, _headers())).encode()).digest()
+
+
+def compile_source(source: str, arch: str, output: str = "CUBIN") -> bytes:
+    """`output` is CUBIN or PTX."""
+    names, texts = list(_headers()), list(_headers().values())
+    program = _nvrtc("nvrtcCreateProgram", source.encode(), b"kernel.cu", len(names), texts, names)
+
+    def fetch(what: str) -> bytes:
+        buffer = bytearray(_nvrtc(f"nvrtcGet{what}Size", program))
+        _nvrtc(f"nvrtcGet{what}", program, buffer)
+        return bytes(buffer)
+
+    try:
+        options = [option.encode() for option in (*_OPTIONS, f"--gpu-architecture={arch}")]
+        _nvrtc("nvrtcCompileProgram", program, len(options), options)
+        return fetch(output)
+    except CommError as error:
+        messages = fetch("ProgramLog").rstrip(b"\0").decode()
+        raise CommError(f"{error} for {arch}:\n{messages}\n{source}") from None
+    finally:
+        _nvrtc("nvrtcDestroyProgram", program)
+
+
+def cubin(source: str, arch: str, cache_dir: Path) -> bytes:
+    key = hashlib.sha256(_toolchain_digest() + arch.encode() + source.encode()).hexdigest()
+    path = cache_dir / f"{arch}-{key[:40]}.cubin"
+    with contextlib.suppress(OSError):
+        entry = path.read_bytes()
+        image = entry[:-_DIGEST_BYTES]
+        if hashlib.sha256(image).digest() == entry[-_DIGEST_BYTES:]:
+            return image
+    start = time.monotonic()
+    image = compile_source(source, arch)
+    log.debug("compiled %s in %.2f s:\n%s", path.name, time.monotonic() - start, source)
+    try:
+        publish(path, image + hashlib.sha256(image).digest())
+    except OSError as error:
+        log.info("the kernel cache is not writable: %s", error)
+    return image
+
+
+def publish(path: Path, content: bytes) -> None:
+    """Readers see the old file or the whole new one."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    descriptor, partial = tempfile.mkstemp(dir=path.parent, suffix=".partial")
+    try:
+        with os.fdopen(descriptor, "wb") as file:
+            file.write(content)
+        os.chmod(partial, 0o644)  # an image's cache is read by another user than its builder
+        os.replace(partial, path)
+    finally:
+        Path(partial).unlink(missing_ok=True)

@@ -1,0 +1,224 @@
+"""From a call to a launch, as pure functions. The driver and the simulator run the same plans."""
+
+import itertools
+from dataclasses import dataclass, replace
+
+import torch
+
+from commkit.call import FLOATS, Call, FusionSpec, Kind, QuantSpec, ceil_div
+from commkit.errors import UnsupportedError
+from commkit.fusion import FusionOp
+from commkit.kernels import shapes
+from commkit.kernels.kernel import PACKET_BYTES, WARP, Kernel, Shape
+from commkit.kernels.shapes import Hardware
+from commkit.memory.layout import Layout, Pool
+
+_NO_POOL = Pool(lanes=1 << 20, slot_bytes=0, controls=0, mailboxes=0)
+_NO_FUSION = FusionSpec(FusionOp.NONE)
+
+
+@dataclass(frozen=True)
+class Target:
+    """A group as its kernels see it."""
+
+    ranks: int
+    hardware: Hardware
+    layout: Layout | None = None  # None for kernels that exchange nothing
+    multicast: bool = False
+
+
+@dataclass(frozen=True)
+class Shard:
+    begin: int
+    end: int
+    first_row: int = 0
+
+
+@dataclass(frozen=True)
+class Plan:
+    call: Call
+    kernel: Kernel
+    blocks: int
+    pool: Pool
+    rows: int
+    columns: int
+    shards: tuple[Shard, ...]  # in rank order
+    run: int = 0
+
+    @property
+    def tiles_per_step(self) -> int:
+        """A step costs a fence, and more tiles to a step cost cache."""
+        if self.kernel.name == "direct" or "protocol/in_switch" in self.kernel.parts:
+            return 1  # these meet, which a lane does once a step
+        return max(1, min(self.pool.slot_bytes, 32 << 10) // self.kernel.tile_bytes)
+
+
+def plan(call: Call, algorithm: str, target: Target) -> Plan:
+    """The one launch that serves a call with elements. UnsupportedError says why there is none."""
+    if call.reduce_op != "SUM":
+        raise UnsupportedError(f"its kernels add, and the call asks for {call.reduce_op}")
+    if (call.adds or call.fusion) and call.dtype not in FLOATS:
+        raise UnsupportedError(f"its kernels add fp16, bf16 and fp32, not {call.dtype}")
+    if call.kind == Kind.QK_NORM:
+        return _qk_norm(call, target)
+    if algorithm == "direct":
+        return _direct(call, target)
+    if call.kind == Kind.REDUCE and not (call.fusion and call.fusion.sharded):
+        return _all_reduce(call, algorithm, target)
+    return _by_shards(call, target)
+
+
+def local_plan(call: Call, hardware: Hardware, epilogue: str | None = None) -> Plan:
+    """The call's source and epilogue with no exchange between them."""
+    return _all_reduce(call, "none", Target(1, hardware), epilogue)
+
+
+def local_qk_plans(call: Call, hardware: Hardware) -> list[Plan]:
+    """One launch that writes this rank's sums of squares, and one that applies the totals."""
+    return [_qk_norm(call, Target(1, hardware), which_pass) for which_pass in (1, 2)]
+
+
+def _pack(dtype: torch.dtype) -> int:
+    return PACKET_BYTES // dtype.itemsize
+
+
+def _quant_constants(quant: QuantSpec, dtype: torch.dtype) -> dict[str, int | torch.dtype]:
+    if quant.name == "nvfp4":
+        return {"kScaleRows": quant.scale_rows}
+    if quant.name != "fp8_per_group":
+        return {}
+    if quant.group_size not in [_pack(dtype) << shift for shift in range(6)]:
+        raise UnsupportedError(f"a group of {quant.group_size} is not 1, 2, 4 ... 32 packets")
+    return {
+        "kGroup": quant.group_size,
+        "kPowerOfTwo": quant.power_of_two,
+        "kColumnMajor": quant.column_major,
+    }
+
+
+def _kernel(
+    call: Call,
+    target: Target,
+    name: str,
+    shape: Shape | None,
+    *,
+    protocol: tuple[str, ...] = (),
+    epilogue: str | None = None,
+) -> Kernel:
+    """Joins the parts that the call's fusion asks for. Sizes are the caller's to fill in."""
+    if shape is None:
+        raise UnsupportedError(f"a row of {call.columns} does not fit one block")
+    fusion = call.fusion or _NO_FUSION
+    extras: dict[str, int | torch.dtype] = {}
+    if fusion.moe:
+        extras |= {"ExpertWeight": fusion.moe.weight_dtype, "ExpertIndex": fusion.moe.index_dtype}
+    if fusion.quant:
+        extras |= _quant_constants(fusion.quant, call.dtype)
+    if fusion.sharded:
+        extras["kKeepReduced"] = fusion.keep_reduced
+    if fusion.op == FusionOp.AG_DUAL_RMS_NORM and any(w % _pack(call.dtype) for w in call.widths):
+        raise UnsupportedError(f"norms of widths {call.widths} end inside a packet")
+    epilogues = {FusionOp.NONE: "store", FusionOp.AG_DUAL_RMS_NORM: "dual_rms_norm"}
+    parts = (
+        f"transport/{'multicast' if target.multicast else 'unicast'}",
+        f"source/{fusion.moe.name if fusion.moe else 'load'}",
+        *protocol,
+        f"quant/{fusion.quant.name if fusion.quant else 'none'}",
+        f"epilogue/{epilogue or epilogues.get(fusion.op, 'rms_norm')}",
+    )
+    return Kernel(name, parts, call.dtype, target.ranks, 1, shape, 1, False, tuple(extras.items()))
+
+
+def _launch(
+    call: Call, target: Target, kernel: Kernel, columns: int, shards: list[Shard], run: int = 0
+) -> Plan:
+    pool = target.layout.pool_for(kernel.tile_bytes) if target.layout else _NO_POOL
+    if pool is None:
+        raise UnsupportedError(f"a tile of {kernel.tile_bytes} bytes does not fit a lane")
+    shape, hardware = kernel.shape, target.hardware
+    rows = max(ceil_div(shard.end - shard.begin, columns) for shard in shards)
+    most = min(pool.lanes, hardware.sms * (1 if hardware.strict else shape.blocks_per_sm))
+    if shape.cluster > 1 and rows * shape.cluster > most:
+        raise UnsupportedError("the workspace has too few lanes for a cluster a row")
+    blocks = ceil_div(rows, ceil_div(rows, most)) * shape.cluster  # no more than the waves need
+    edges = [columns, run, *(edge for shard in shards for edge in (shard.begin, shard.end))]
+    ragged = any(edge % _pack(kernel.dtype) for edge in edges)
+    kernel = replace(kernel, shards=len(shards), ragged=kernel.ragged or ragged)
+    return Plan(call, kernel, blocks, pool, rows, columns, tuple(shards), run)
+
+
+def _all_reduce(call: Call, protocol: str, target: Target, epilogue: str | None = None) -> Plan:
+    ranks, pack = target.ranks, _pack(call.dtype)
+    multiple = ranks if protocol == "two_shot" else 1
+    fan = ranks if protocol == "one_shot" else 1
+
+    def with_shape(shape: Shape | None) -> Plan:
+        parts = (f"protocol/{protocol}",)
+        kernel = _kernel(call, target, "all_reduce", shape, protocol=parts, epilogue=epilogue)
+        boxes = kernel.shape.packets * (ranks if protocol == "one_shot" else 2)
+        columns = call.columns if call.fusion else kernel.shape.row_packets * pack
+        return _launch(call, target, replace(kernel, boxes=boxes), columns, [Shard(0, call.numel)])
+
+    if not call.fusion:
+        return with_shape(shapes.flat_shape(target.hardware, call.numel // pack, multiple, fan))
+    row = target.hardware, call.rows, ceil_div(call.columns, pack), multiple, fan
+    try:
+        # A cluster has room for two reductions, and the dual norm may take three.
+        return with_shape(shapes.row_shape(*row, may_cluster=not call.widths))
+    except UnsupportedError:
+        return with_shape(shapes.row_shape(*row, may_cluster=False))
+
+
+def _by_shards(call: Call, target: Target) -> Plan:
+    ranks, fusion = target.ranks, call.fusion
+    dtype = call.dtype if call.adds or fusion else torch.uint8
+    scale, pack = call.dtype.itemsize // dtype.itemsize, _pack(dtype)
+    sizes = [size * scale for size in call.sizes()]
+    if fusion:
+        row_packets = ceil_div(call.columns, pack)
+        shape = shapes.row_shape(target.hardware, max(call.counts), row_packets, 1, ranks, False)
+    else:
+        shape = shapes.flat_shape(target.hardware, max(sizes) // pack, 1, ranks)
+
+    names = {Kind.SCATTER: "reduce_scatter", Kind.GATHER: "all_gather", Kind.REDUCE: "sharded_norm"}
+    name = names.get(call.kind, "all_to_all")
+    kernel = _kernel(call, target, name, shape, epilogue="interleave" if call.run else None)
+    boxes = ranks * kernel.shape.packets
+    if fusion and fusion.sharded:
+        boxes *= 2 + fusion.keep_reduced
+    if call.kind != Kind.SCATTER:
+        boxes += ceil_div(boxes, 4)  # the footnotes of csrc/transport/mailbox.cuh
+
+    if call.run:
+        shards = [Shard(0, size, rank) for rank, size in enumerate(sizes)]
+    else:
+        ends, last_rows = itertools.accumulate(sizes), itertools.accumulate(call.counts)
+        parts = zip(sizes, ends, call.counts, last_rows, strict=True)
+        shards = [Shard(end - size, end, last - count) for size, end, count, last in parts]
+    columns = call.columns if fusion else kernel.shape.row_packets * pack
+    kernel = replace(kernel, dtype=dtype, boxes=boxes)
+    return _launch(call, target, kernel, columns, shards, call.run * scale)
+
+
+def _direct(call: Call, target: Target) -> Plan:
+    ranks, pack = target.ranks, _pack(call.dtype)
+    shape = Shape(256, max(1, 8 // ranks), blocks_per_sm=3)
+    columns = shape.row_packets * pack
+    size = ceil_div(call.numel, ranks * WARP * pack) * WARP * pack
+    edges = [min(rank * size, call.numel) for rank in range(ranks + 1)]
+    kernel = Kernel("direct", (), call.dtype, ranks, ranks, shape, ranks, False)
+    return _launch(call, target, kernel, columns, [Shard(*e) for e in itertools.pairwise(edges)])
+
+
+def _qk_norm(call: Call, target: Target, which_pass: int = 0) -> Plan:
+    pack = _pack(call.dtype)
+    pieces = sum(ceil_div(width, WARP * pack) for width in call.widths)
+    shape = shapes.qk_shape(target.hardware, call.rows, pieces, target.ranks)
+    if shape is None:
+        raise UnsupportedError(f"rows of {call.widths} do not fit one block")
+    ragged = any(width % pack for width in call.widths)
+    extras = (("kPass", which_pass),)
+    kernel = Kernel("qk_norm", (), call.dtype, target.ranks, 1, shape, 1, ragged, extras)
+    # Its shard counts tokens, so where that ends says nothing of packets.
+    launch = _launch(call, target, kernel, shape.tokens, [Shard(0, call.rows)])
+    return replace(launch, kernel=kernel)

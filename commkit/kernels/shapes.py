@@ -1,0 +1,82 @@
+"""How work is spread over threads and blocks. No choice here changes a bit of any result."""
+
+from dataclasses import dataclass
+
+from commkit.call import ceil_div, round_up
+from commkit.kernels.kernel import WARP, Shape
+
+_MAX_THREADS = 1024
+_MAX_PACKETS = 8  # a thread, unless a protocol needs a multiple that is larger
+_MAX_CLUSTER = 8
+_STREAMED_PACKETS = 1 << 18  # 4 MiB
+
+
+@dataclass(frozen=True)
+class Hardware:
+    """What all ranks have."""
+
+    sms: int
+    capability: int
+    strict: bool = False  # launch no more blocks than SMs, for COMMKIT_MAX_SMS
+
+
+def _blocks_per_sm(threads: int, held: int) -> int:
+    """As many as the register file allows, for threads that hold that many packets."""
+    return max(1, min(4, (1024 if held <= 2 else 512) // threads))
+
+
+def flat_shape(hardware: Hardware, packets: int, multiple: int, fan: int) -> Shape:
+    """For data without rows: the smallest tile that covers `packets` in one wave of blocks.
+
+    A thread holds a `multiple` of packets, and each brings `fan` packets with it.
+    """
+    most = max(multiple, min(_MAX_PACKETS, 2 * _MAX_PACKETS // fan) // multiple * multiple)
+    if fan > 2 * _MAX_PACKETS:
+        return Shape(64, multiple, blocks_per_sm=4)
+    if multiple > 2 and packets <= hardware.sms * 64 * multiple:
+        return Shape(64, multiple, blocks_per_sm=4)
+    held = multiple
+    while held < most and packets > hardware.sms * 4 * 128 * held:
+        held = min(most, 2 * held)
+    return Shape(128, held, blocks_per_sm=4, streamed=packets >= _STREAMED_PACKETS)
+
+
+def row_shape(
+    hardware: Hardware, rows: int, row_packets: int, multiple: int, fan: int, may_cluster: bool
+) -> Shape | None:
+    """For a block, or a cluster, that needs a whole row. None if the row is too long."""
+
+    def threads_for(held: int, cluster: int = 1) -> int:
+        return round_up(ceil_div(row_packets, held * cluster), WARP)
+
+    # Few rows leave SMs idle, and one SM moves only so many bytes a cycle.
+    if may_cluster and hardware.capability >= 90:
+        cluster = min(_MAX_CLUSTER, hardware.sms // rows, ceil_div(row_packets, 128 * multiple))
+        cluster = 1 << cluster.bit_length() >> 1
+        if cluster > 1 and threads_for(multiple, cluster) <= 512:
+            return Shape(threads_for(multiple, cluster), multiple, cluster)
+
+    most = max(multiple, _MAX_PACKETS // multiple * multiple)
+    wanted = 512 if rows <= hardware.sms else 256 if rows <= 2 * hardware.sms else 128
+    held = multiple
+    while held < most and threads_for(held) > wanted:
+        held = min(most, 2 * held)
+    threads = threads_for(held)
+    if threads > _MAX_THREADS:
+        return None
+    streamed = rows * row_packets >= _STREAMED_PACKETS
+    return Shape(threads, held, blocks_per_sm=_blocks_per_sm(threads, 8), streamed=streamed)
+
+
+def qk_shape(hardware: Hardware, tokens: int, pieces: int, ranks: int) -> Shape | None:
+    """For QK-norm, whose rows are `pieces` warps of packets."""
+    held = ceil_div(pieces, 16)
+    if held > _MAX_PACKETS:
+        return None
+    threads = max(ceil_div(pieces, held) * WARP, round_up(ranks, WARP))
+    blocks_per_sm = min(8, 1024 // threads)
+    at_once = 1 if tokens <= hardware.sms * blocks_per_sm else _MAX_PACKETS // held
+    at_once = min(at_once, threads // ranks)
+    if at_once > 1:
+        blocks_per_sm = _blocks_per_sm(threads, at_once * held)
+    return Shape(threads, held, blocks_per_sm=blocks_per_sm, tokens=at_once)

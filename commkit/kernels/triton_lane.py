@@ -1,0 +1,175 @@
+"""The lane and mailbox protocol of csrc/core and csrc/transport, in Triton.
+
+These kernels share a workspace with the CUDA ones, so counters, markers and faults mean the same.
+Everything is addressed in 32-bit words.
+"""
+
+import triton
+import triton.language as tl
+
+from commkit.memory import workspace
+
+EMPTY, ESCAPE = tl.constexpr(-1), tl.constexpr(-2)
+THREADS = tl.constexpr(128)
+BUSY, STEP = tl.constexpr(1), tl.constexpr(2)
+TIMEOUT, OVERLAP = tl.constexpr(workspace.TIMEOUT), tl.constexpr(workspace.OVERLAP)
+# Words of a window's header, and of the host's report.
+FAULT, REPORTED, LAUNCHES, TICKET, MISSING = (tl.constexpr(word) for word in range(5))
+REPORT_OP, REPORT_SEQUENCE, REPORT_MISSING = (tl.constexpr(word) for word in (1, 2, 3))
+RELEASE = tl.constexpr("st.release.sys.global.b32")
+# The interpreter runs no PTX.
+ON_GPU = tl.constexpr(not triton.knobs.runtime.interpret)
+
+
+@triton.jit
+def ptx(text: tl.constexpr) -> None:
+    if ON_GPU:
+        tl.inline_asm_elementwise(text + " mov.u32 $0, 0;", "=r", [], tl.int32, False, 1)
+
+
+@triton.jit
+def ptx_store(instruction: tl.constexpr, at: tl.tensor, value: tl.tensor, mask: tl.tensor) -> None:
+    if ON_GPU:
+        text: tl.constexpr = "{ .reg .pred p; setp.ne.u32 p, $3, 0; @p " + instruction
+        operands = [at, value, mask.to(tl.int32)]
+        tl.inline_asm_elementwise(
+            text + " [$1], $2; mov.u32 $0, 0; }", "=r,l,r,r", operands, tl.int32, False, 1
+        )
+    else:
+        tl.store(at, value, mask)
+
+
+@triton.jit
+def pick(values: tl.tensor, places: tl.tensor, place: tl.tensor) -> tl.tensor:
+    return tl.sum(tl.where(places == place, values, 0), 0)
+
+
+@triton.jit
+def give_up(team: tl.tuple, polls: tl.tensor, since: tl.tensor) -> tl.tuple:
+    """A fault word or 0, and when the wait began. It looks at the clock only now and then."""
+    window, _, rank, timeout_ticks = team
+    fault = tl.full((), 0, tl.int32)
+    if polls % 64 == 63:
+        now = polls
+        if ON_GPU:
+            now = (tl.extra.cuda.globaltimer() >> 20).to(tl.int32)
+        since = tl.where(since == 0, now | 1, since)
+        fault = tl.load(window + FAULT, volatile=True)
+        late = (fault == 0) & ((now | 1) - since > timeout_ticks)
+        fault = tl.where(late, TIMEOUT | rank << 8, fault)
+    return fault, since
+
+
+@triton.jit
+def await_step(
+    team: tl.tuple, target: tl.tensor, fault: tl.tensor, behind: tl.tensor, RANKS: tl.constexpr
+) -> tl.tensor:
+    # As wide as the block, so that the reduction gives every warp the same verdict.
+    control, ranks = team[0] + team[1], tl.arange(0, THREADS)
+    polls, since = tl.full((), 0, tl.int32), tl.full((), 0, tl.int32)
+    while behind & (fault == 0):
+        found, since = give_up(team, polls, since)
+        seen = tl.atomic_or(control + 1 + ranks, 0, ranks < RANKS, "acquire", "sys")
+        verdict = tl.max(tl.where((ranks < RANKS) & (seen - target < 0), found + 1, 0), 0)
+        behind, fault = verdict > 0, tl.maximum(verdict - 1, 0)
+        polls += 1
+    return fault
+
+
+@triton.jit
+def announce(
+    team: tl.tuple,
+    peers: tl.tensor,
+    step: tl.tensor,
+    fault: tl.tensor,
+    STORE: tl.constexpr,
+    RANKS: tl.constexpr,
+) -> None:
+    window, control, rank, _ = team
+    due = (tl.arange(0, peers.shape[0]) < RANKS) & (fault == 0)
+    ptx_store(STORE, window + peers + control + 1 + rank, step + 0 * due.to(tl.int32), due)
+
+
+@triton.jit
+def open_lane(team: tl.tuple, peers: tl.tensor, ticket: tl.tensor, RANKS: tl.constexpr) -> tl.tuple:
+    """The first step, and a fault word. One atomic claims the lane and reads all that matters."""
+    window, control, rank, _ = team
+    words, counts = tl.arange(0, 16), tl.program_id(0) == 0
+    at = tl.where(words < 12, control + words, words - 12)
+    wanted = (words <= RANKS) | (words == 12 + FAULT) | ((words >= 12 + LAUNCHES) & counts)
+    seen = tl.atomic_or(window + at, (words == 0).to(tl.int32), wanted, "acquire", "sys")
+
+    state, fault = pick(seen, words, 0), pick(seen, words, 12 + FAULT)
+    last_ticket = pick(seen, words, 12 + TICKET)
+    overtook = counts & (ticket != 0) & (ticket != tl.where(last_ticket == -1, 1, last_ticket + 1))
+    fault = tl.where((fault == 0) & ((state & BUSY != 0) | overtook), OVERLAP | rank << 8, fault)
+    tl.store(window + LAUNCHES, pick(seen, words, 12 + LAUNCHES) + 1, counts)
+    tl.store(window + TICKET, ticket, counts & (ticket != 0))
+
+    last = state - (state & BUSY)
+    behind = tl.max(((words >= 1) & (words <= RANKS) & (seen - last < 0)).to(tl.int32), 0) > 0
+    fault = await_step(team, last, fault, behind, RANKS)
+    announce(team, peers, last + STEP, fault, "st.relaxed.sys.global.b32", RANKS)
+    return last + STEP, fault
+
+
+@triton.jit
+def advance(
+    team: tl.tuple, peers: tl.tensor, step: tl.tensor, fault: tl.tensor, RANKS: tl.constexpr
+) -> tl.tuple:
+    fault = await_step(team, step, fault, fault == 0, RANKS)
+    tl.debug_barrier()
+    step = tl.where(fault == 0, step + STEP, step)
+    announce(team, peers, step, fault, RELEASE, RANKS)
+    return step, fault
+
+
+@triton.jit
+def receive(team: tl.tuple, inbox: tl.tensor, due: tl.tensor, fault: tl.tensor) -> tl.tuple:
+    """The words where `due`, EMPTY if they never came, and a fault word."""
+    words = tl.full(inbox.shape, EMPTY, tl.int32)
+    polls, since = tl.full((), 0, tl.int32), tl.full((), 0, tl.int32)
+    waiting = fault == 0
+    while waiting:
+        words = tl.load(inbox, due, other=0, volatile=True)
+        found, since = give_up(team, polls, since)
+        # One reduction gives every thread the same answer: 0 done, 1 wait, above that a fault.
+        verdict = tl.max(tl.where(words == EMPTY, found + 1, 0))
+        waiting, fault = verdict == 1, tl.maximum(verdict - 1, 0)
+        polls += 1
+    tl.store(inbox, EMPTY, due & (fault == 0))
+    return words, fault
+
+
+@triton.jit
+def close_lane(
+    team: tl.tuple,
+    peers: tl.tensor,
+    step: tl.tensor,
+    fault: tl.tensor,
+    report: tl.tensor,
+    op: tl.tensor,
+    RANKS: tl.constexpr,
+) -> None:
+    window, control, rank, _ = team
+    tl.debug_barrier()
+    tl.store(window + control, step, fault == 0)
+    if fault != 0:  # noqa: SIM102
+        if tl.atomic_or(window + REPORTED, 1) == 0:
+            ranks = tl.arange(0, peers.shape[0])
+            others = (ranks < RANKS) & (ranks != rank)
+            lag = tl.atomic_or(window + control + 1 + ranks, 0, others, "acquire", "sys") - step
+            lag = tl.where(others, lag, 0)
+            missing = tl.sum(tl.where((lag < 0) & (lag == tl.min(lag, 0)), 1 << ranks, 0), 0)
+            told = tl.atomic_or(window + FAULT, 0, sem="acquire", scope="sys")
+            if told != 0:
+                fault, missing = told, tl.load(window + MISSING, volatile=True)
+            news = (ranks < RANKS) & (told == 0)
+            tl.store(window + peers + MISSING, missing, news)
+            tl.store(report + REPORT_MISSING, missing)
+            tl.store(report + REPORT_OP, op)
+            tl.store(report + REPORT_SEQUENCE, tl.load(window + LAUNCHES, volatile=True))
+            tl.debug_barrier()
+            everyone = ranks * 0
+            ptx_store(RELEASE, report + everyone, fault + everyone, ranks == 0)
+            ptx_store(RELEASE, window + peers + FAULT, fault + everyone, news)

@@ -1,0 +1,185 @@
+"""Reduce-scatter and all-gather in Triton. Sizes are run-time values, so they compile nothing."""
+
+import itertools
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+
+from commkit.call import Call, Kind, ceil_div
+from commkit.config import OPS
+from commkit.kernels import triton_lane as lane
+from commkit.kernels.kernel import PACKET_BYTES, WARP
+from commkit.kernels.shapes import Hardware
+from commkit.memory.layout import Layout
+
+_TILE_WORDS = 4096  # over all ranks; a gather's footnotes take as many again
+_ELEMENTS = {torch.bfloat16: tl.bfloat16, torch.float16: tl.float16, torch.float32: tl.float32}
+_RUN_TIME = (
+    "multicast rank ticket op timeout_ticks controls mailboxes tiles run "
+    "end0 end1 end2 end3 end4 end5 end6 end7"
+).split()
+
+
+@triton.jit
+def _escaped(words: tl.tensor) -> tl.tensor:
+    return tl.where(words == lane.EMPTY, lane.ESCAPE, words)
+
+
+@triton.jit
+def _widen(half: tl.tensor, ELEMENT: tl.constexpr) -> tl.tensor:
+    return half.to(tl.int16).to(ELEMENT, bitcast=True).to(tl.float32)
+
+
+@triton.jit
+def _narrow(x: tl.tensor, ELEMENT: tl.constexpr) -> tl.tensor:
+    if tl.bfloat16 == ELEMENT and not lane.ON_GPU:  # the interpreter would truncate
+        bits = x.to(tl.int32, bitcast=True)
+        return tl.where(x != x, 0x7FFF, (bits + 0x7FFF + (bits >> 16 & 1)) >> 16 & 0xFFFF)
+    else:
+        return x.to(ELEMENT).to(tl.uint16, bitcast=True).to(tl.int32)
+
+
+@triton.jit
+def _sum_in_order(words: tl.tensor, ELEMENT: tl.constexpr, RANKS: tl.constexpr) -> tl.tensor:
+    senders = tl.arange(0, words.shape[0])[:, None]
+    low, high = tl.zeros((words.shape[1],), tl.float32), tl.zeros((words.shape[1],), tl.float32)
+    for sender in tl.static_range(RANKS):
+        term = lane.pick(words, senders, sender)
+        if tl.float32 == ELEMENT:
+            low += term.to(tl.float32, bitcast=True)
+        else:
+            low += _widen(term, ELEMENT)
+            high += _widen(term >> 16, ELEMENT)
+    if tl.float32 == ELEMENT:
+        return low.to(tl.int32, bitcast=True)
+    else:
+        return _narrow(low, ELEMENT) | _narrow(high, ELEMENT) << 16
+
+
+@triton.jit
+def _broadcast(
+    window: tl.tensor,
+    peers: tl.tensor,
+    multicast: tl.tensor,
+    at: tl.tensor,
+    words: tl.tensor,
+    due: tl.tensor,
+    others: tl.tensor,
+    MULTICAST: tl.constexpr,
+) -> None:
+    if MULTICAST:
+        lane.ptx("fence.proxy.alias;")
+        lane.ptx_store("multimem.st.relaxed.sys.global.b32", window + multicast + at, words, due)
+    else:
+        tl.store(window + peers[:, None] + at, words, due & others)
+
+
+# fmt: off
+@triton.jit(do_not_specialize=_RUN_TIME)
+def rsag_kernel(
+    source: tl.tensor, target: tl.tensor, window: tl.tensor, distances: tl.tensor,
+    report: tl.tensor, multicast: tl.int64, rank: tl.int32, ticket: tl.int32, op: tl.int32,
+    timeout_ticks: tl.int32, controls: tl.int32, mailboxes: tl.int32, tiles: tl.int32,
+    run: tl.int64, end0: tl.int64, end1: tl.int64, end2: tl.int64, end3: tl.int64,
+    end4: tl.int64, end5: tl.int64, end6: tl.int64, end7: tl.int64,
+    RANKS: tl.constexpr, ROWS: tl.constexpr, WORDS: tl.constexpr, CONTROL: tl.constexpr,
+    SLOT: tl.constexpr, ELEMENT: tl.constexpr, INTERLEAVE: tl.constexpr, MULTICAST: tl.constexpr,
+    DEPENDENT: tl.constexpr,
+) -> None:
+    # fmt: on
+    """Gathers if ELEMENT is None. Offsets come in packets, which shows that they are aligned."""
+    ranks, columns = tl.arange(0, ROWS), tl.arange(0, WORDS)[None, :]
+    rows = ranks[:, None]
+    begin, end = tl.zeros((ROWS, 1), tl.int64), tl.zeros((ROWS, 1), tl.int64)
+    own_size = tl.full((), 0, tl.int64)
+    ends = (own_size, end0, end1, end2, end3, end4, end5, end6, end7)
+    for owner in tl.static_range(RANKS):
+        begin = tl.where(rows == owner, ends[owner], begin)
+        end = tl.where(rows == owner, ends[owner + 1], end)
+        own_size = tl.where(rank == owner, ends[owner + 1] - ends[owner], own_size)
+    others = (rows < RANKS) & (rows != rank)
+    peers = tl.load(distances + ranks) * 4
+    team = (window, controls * 4 + tl.program_id(0) * CONTROL, rank, timeout_ticks)
+    if DEPENDENT:
+        lane.ptx("griddepcontrol.wait;")
+
+    step, fault = tl.full((), 0, tl.int32), tl.full((), 0, tl.int32)
+    tile = tl.program_id(0)
+    while tile < tiles:
+        at = tile.to(tl.int64) * WORDS + columns
+        in_shard, in_ours = at < (end - begin) * 4, at < own_size * 4
+        if ELEMENT is None:
+            x = tl.load(source + at, in_ours, other=0)
+        else:
+            x = tl.load(source + begin * 4 + at, in_shard, other=0)
+        if tile == tl.program_id(0):
+            step, fault = lane.open_lane(team, peers, ticket, RANKS)
+        else:
+            step, fault = lane.advance(team, peers, step, fault, RANKS)
+        slot = mailboxes * 4 + (tl.program_id(0) * 2 + (step >> 1 & 1)) * SLOT
+        outbox, inbox = slot + rank * WORDS + columns, window + slot + rows * WORDS + columns
+
+        if ELEMENT is None:
+            due, notes = in_ours & (fault == 0), ROWS * WORDS
+            _broadcast(window, peers, multicast * 4, outbox, _escaped(x), due, others, MULTICAST)
+            noted = due & (_escaped(x) == lane.ESCAPE)
+            if tl.max(noted.to(tl.int32)) > 0:
+                _broadcast(window, peers, multicast * 4, outbox + notes, x & 1, noted, others, MULTICAST)
+            words, fault = lane.receive(team, inbox, in_shard & (others | MULTICAST), fault)
+            if tl.max((words == lane.ESCAPE).to(tl.int32)) > 0:
+                note, fault = lane.receive(team, inbox + notes, words == lane.ESCAPE, fault)
+                words |= note
+            place = begin * 4 + at
+            if INTERLEAVE:
+                packet = tile.to(tl.int64) * (WORDS // 4) + columns // 4
+                place = ((packet // run) * (RANKS - 1) + rows) * run * 4 + at
+                place = tl.max_contiguous(tl.multiple_of(place, (1, 4)), (1, 4))
+            tl.store(target + place, tl.where(rows == rank, x, words), in_shard)
+        else:
+            tl.store(window + peers[:, None] + outbox, _escaped(x), in_shard & others & (fault == 0))
+            words, fault = lane.receive(team, inbox, in_ours & others, fault)
+            total = _sum_in_order(tl.where(rows == rank, x, words), ELEMENT, RANKS)
+            tl.store(target + at, total[None, :], in_ours)
+        tile += tl.num_programs(0)
+
+    if DEPENDENT:
+        lane.ptx("griddepcontrol.launch_dependents;")
+    lane.close_lane(team, peers, step, fault, report, op, RANKS)
+
+
+@dataclass(frozen=True)
+class RsagPlan:
+    blocks: int
+    arguments: dict[str, Any]  # all but the tensors, the rank's own values and the ticket
+
+
+def plan(call: Call, hardware: Hardware, layout: Layout, multicast: bool, pdl: bool) -> RsagPlan:
+    """For a scatter or a gather whose shards are whole packets."""
+    ranks, pool = len(call.counts), layout.pools[0]
+    rows = triton.next_power_of_2(ranks)
+    sizes = [size * call.dtype.itemsize // PACKET_BYTES for size in call.sizes()]
+    ends = [*itertools.accumulate(sizes), *[0] * (8 - ranks)]
+    words = min(1024, _TILE_WORDS // rows)
+    tiles = ceil_div(4 * max(sizes), words)
+    arguments = {
+        **{f"end{owner}": end for owner, end in enumerate(ends)},
+        "op": OPS.index(call.op),
+        "controls": pool.controls // PACKET_BYTES,
+        "mailboxes": pool.mailboxes // PACKET_BYTES,
+        "tiles": tiles,
+        "run": call.run * call.dtype.itemsize // PACKET_BYTES,
+        "RANKS": ranks,
+        "ROWS": rows,
+        "WORDS": words,
+        "CONTROL": layout.control_bytes // 4,
+        "SLOT": pool.slot_bytes // 4,
+        "ELEMENT": _ELEMENTS[call.dtype] if call.kind == Kind.SCATTER else None,
+        "INTERLEAVE": bool(call.run),
+        "MULTICAST": multicast and call.kind == Kind.GATHER,
+        "DEPENDENT": pdl,
+        "num_warps": lane.THREADS.value // WARP,
+    }
+    return RsagPlan(min(tiles, pool.lanes, hardware.sms * (1 if hardware.strict else 4)), arguments)

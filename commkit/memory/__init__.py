@@ -1,0 +1,1 @@
+"""Memory that a group shares."""

@@ -1,0 +1,70 @@
+"""The CUDA driver, imported at first use, with errors as exceptions."""
+
+import contextlib
+from collections.abc import Iterator
+from functools import cache
+from typing import Any
+
+import torch
+
+from commkit.errors import CommError
+
+
+class DriverError(CommError):
+    pass
+
+
+@cache
+def bindings() -> Any:
+    from cuda.bindings import driver
+
+    return driver
+
+
+def call(function: str, *args: object) -> Any:
+    status, *results = getattr(bindings(), function)(*args)
+    if status:
+        raise DriverError(f"{function} returned {status.name}")
+    return results[0] if results else None
+
+
+def attribute(name: str, device: torch.device) -> int:
+    which = getattr(bindings().CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+    return int(call("cuDeviceGetAttribute", which, device.index))
+
+
+@contextlib.contextmanager
+def context(device: torch.device) -> Iterator[None]:
+    """Makes torch's context current, also on a thread that has never used CUDA."""
+    call("cuCtxPushCurrent", call("cuDevicePrimaryCtxRetain", device.index))
+    try:
+        yield
+    finally:
+        call("cuCtxPopCurrent")
+        call("cuDevicePrimaryCtxRelease", device.index)
+
+
+class _Span:
+    def __init__(self, address: int, nbytes: int) -> None:
+        self.__cuda_array_interface__ = {
+            "shape": (nbytes,),
+            "typestr": "|u1",
+            "data": (address, False),
+            "version": 2,
+        }
+
+
+def as_tensor(address: int, nbytes: int, device: torch.device) -> torch.Tensor:
+    """Bytes that torch does not own."""
+    return torch.as_tensor(_Span(address, nbytes), device=device)
+
+
+@contextlib.contextmanager
+def beside_captures() -> Iterator[None]:
+    """Lets this thread query events without breaking another thread's graph capture."""
+    relaxed = bindings().CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+    before = call("cuThreadExchangeStreamCaptureMode", relaxed)
+    try:
+        yield
+    finally:
+        call("cuThreadExchangeStreamCaptureMode", before)

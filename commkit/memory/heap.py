@@ -1,0 +1,51 @@
+"""The tensors of `commkit.empty`, which peers reach directly."""
+
+import torch
+
+from commkit.call import round_up
+from commkit.group.group import Group, Resource
+from commkit.memory import cuda
+from commkit.memory.vmm import VmmWindow
+
+_ALIGNMENT = 512
+
+
+class Heap(Resource):
+    def __init__(self, group: Group) -> None:
+        self._group = group
+        self._windows: list[VmmWindow] = []
+        self._used = 0  # of the last window
+
+    def allocate(self, nbytes: int) -> torch.Tensor:
+        """Collective."""
+        if not self._windows or self._used + nbytes > self._windows[-1].nbytes:
+            self._windows.append(VmmWindow(self._group, nbytes))
+            self._used = 0
+        address = self._windows[-1].addresses[self._group.rank] + self._used
+        self._used += round_up(nbytes, _ALIGNMENT)
+        return cuda.as_tensor(address, nbytes, self._group.device)
+
+    def locate(self, address: int) -> tuple[int, int] | None:
+        """The window and offset of one of our addresses."""
+        for index, window in enumerate(self._windows):
+            if 0 <= (offset := address - window.addresses[self._group.rank]) < window.nbytes:
+                return index, offset
+        return None
+
+    def on_every_rank(self, place: tuple[int, int]) -> list[int]:
+        return [address + place[1] for address in self._windows[place[0]].addresses]
+
+    def device_bytes(self) -> int:
+        return sum(window.device_bytes() for window in self._windows)
+
+    def suspend(self) -> None:
+        for window in self._windows:
+            window.suspend()
+
+    def resume(self) -> None:
+        for window in self._windows:
+            window.resume()
+
+    def close(self) -> None:
+        while self._windows:
+            self._windows.pop().close()

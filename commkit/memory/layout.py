@@ -1,0 +1,50 @@
+"""Where things lie in a workspace: a header, each lane's counters, then its two slots.
+
+Most launches want many blocks with small tiles, and a few want the reverse, so lanes come in three
+sizes that share the memory equally. csrc/core/lane.cuh says what a lane is.
+"""
+
+from dataclasses import dataclass
+from functools import cache
+
+from commkit.call import round_up
+
+HEADER_BYTES = 128
+_SLOT_BYTES = (40 << 10, 160 << 10, 640 << 10)
+_PAGE = 4096
+
+
+@dataclass(frozen=True)
+class Pool:
+    lanes: int
+    slot_bytes: int
+    controls: int
+    mailboxes: int
+
+
+@dataclass(frozen=True)
+class Layout:
+    control_bytes: int  # of one lane
+    pools: tuple[Pool, ...]
+
+    @property
+    def mailboxes(self) -> int:
+        """Before this offset a fresh workspace holds 0x00, and from it on 0xFF."""
+        return self.pools[0].mailboxes
+
+    def pool_for(self, tile_bytes: int) -> Pool | None:
+        return next((pool for pool in self.pools if tile_bytes <= pool.slot_bytes), None)
+
+
+@cache
+def lay_out(nbytes: int, ranks: int) -> Layout:
+    control_bytes = round_up(4 + 8 * ranks, 128)
+    share = (nbytes - HEADER_BYTES - _PAGE) // len(_SLOT_BYTES)
+    lanes = [share // (2 * slot + control_bytes) for slot in _SLOT_BYTES]
+    controls, mailboxes = HEADER_BYTES, round_up(HEADER_BYTES + sum(lanes) * control_bytes, _PAGE)
+    pools = []
+    for count, slot in zip(lanes, _SLOT_BYTES, strict=True):
+        pools.append(Pool(count, slot, controls, mailboxes))
+        controls += count * control_bytes
+        mailboxes += count * 2 * slot
+    return Layout(control_bytes, tuple(pools))

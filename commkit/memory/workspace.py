@@ -1,0 +1,128 @@
+"""A window made ready for kernels, and the report that they leave when a wait fails."""
+
+import ctypes
+import itertools
+import math
+
+import torch
+
+from commkit.config import OPS
+from commkit.errors import CommError, CommTimeoutError, MismatchError
+from commkit.group.group import Group, Resource
+from commkit.memory import cuda
+from commkit.memory.layout import lay_out
+from commkit.memory.vmm import VmmWindow
+from commkit.memory.window import Window
+
+TIMEOUT, OVERLAP, MISMATCH = 1, 2, 3  # csrc/core/fault.cuh
+
+
+class Report(ctypes.Structure):
+    _fields_ = (
+        ("fault", ctypes.c_uint32),
+        ("op", ctypes.c_uint32),
+        ("sequence", ctypes.c_uint32),
+        ("missing", ctypes.c_uint32 * 3),
+    )
+
+    def missing_ranks(self, size: int) -> list[int]:
+        return [rank for rank in range(size) if self.missing[rank // 32] >> rank % 32 & 1]
+
+
+def workspace_bytes(group: Group) -> int:
+    return group.config.workspace_mb // 2 * 2 << 20  # the driver allocates in units of 2 MiB
+
+
+class Workspace(Resource):
+    """Constructing, resetting and resuming are collective."""
+
+    def __init__(self, group: Group, window: Window) -> None:
+        self.group, self.window = group, window
+        self.layout = lay_out(workspace_bytes(group), group.size)
+        # Set during a self-test, whose fault rejects a provider and spares the group.
+        self.trial_seconds: float | None = None
+        self.tickets = itertools.count()
+        try:
+            self.report_words = group.meeting.vote(
+                "pinning host memory",
+                lambda: torch.zeros(
+                    ctypes.sizeof(Report) // 4, dtype=torch.int32, device="cpu", pin_memory=True
+                ),
+            )
+            self.report = Report.from_address(self.report_words.data_ptr())
+            self.reset()
+        except BaseException:
+            window.close()
+            raise
+        group.watchdog.watch(self._notice_fault)
+
+    def reset(self) -> None:
+        def fill() -> None:
+            own = self.window.addresses[self.group.rank]
+            memory = cuda.as_tensor(own, self.window.nbytes, self.group.device)
+            memory[: self.layout.mailboxes].zero_()
+            memory[self.layout.mailboxes :].fill_(0xFF)
+            torch.cuda.synchronize(self.group.device)
+            ctypes.memset(self.report_words.data_ptr(), 0, ctypes.sizeof(Report))
+
+        self.tickets = itertools.count()
+        self.group.meeting.vote("clearing the workspace", fill)
+
+    @property
+    def timeout_ticks(self) -> int:
+        """Kernels count time in units of 2^20 ns, with an error of up to two."""
+        return math.ceil((self.trial_seconds or self.group.config.timeout) * 1e9 / 2**20) + 2
+
+    def next_ticket(self) -> int:
+        """Numbers eager launches from 1, so that the device sees one overtake another."""
+        if torch._C._cuda_isCurrentStreamCapturing():
+            return 0
+        return next(self.tickets) % 0xFFFFFFFF + 1
+
+    def raise_fault(self) -> None:
+        if not self.trial_seconds:
+            raise self.group.fail(self.fault())
+
+    def fault(self) -> CommError:
+        report, group = self.report, self.group
+        kind, finder = report.fault & 0xFF, group.ranks[report.fault >> 8]
+        where = f"{group.name}: {OPS[report.op]}, sequence number {report.sequence}"
+        if kind == OVERLAP:
+            return CommError(
+                f"{where}: rank {finder} had two ops in flight on the group. Order its calls, or "
+                "use one group for each stream."
+            )
+        if kind == MISMATCH:
+            return MismatchError(f"{where}: ranks passed different tensors from commkit.empty")
+        missing = [group.ranks[rank] for rank in report.missing_ranks(group.size)]
+        cause = (
+            f"missing ranks {missing}"
+            if missing
+            else "all ranks arrived, so one died in the op or made another call (COMMKIT_CHECK=1)"
+        )
+        waited = f"rank {finder} timed out after {group.config.timeout:g} s"
+        return CommTimeoutError(f"{where}: {waited}; {cause}", missing)
+
+    def _notice_fault(self) -> None:
+        if not self.trial_seconds and self.report.fault:
+            self.group.fail(self.fault())
+
+    def device_bytes(self) -> int:
+        return self.window.device_bytes()
+
+    def suspend(self) -> None:
+        self.window.suspend()
+
+    def resume(self) -> None:
+        self.window.resume()
+        self.reset()
+
+    def close(self) -> None:
+        self.window.close()
+
+
+def shared_workspace(group: Group) -> Workspace:
+    """The one workspace that ipc, mnnvl and triton_rsag share."""
+    return group.resource(
+        Workspace, lambda: Workspace(group, VmmWindow(group, workspace_bytes(group)))
+    )

@@ -1,0 +1,69 @@
+"""Providers by name: commkit's own, those of the entry-point group, and those registered."""
+
+import importlib
+import inspect
+import re
+from functools import cache
+from importlib.metadata import entry_points
+
+from commkit.backends.base import CommBackend
+from commkit.config import did_you_mean, log
+
+ENTRY_POINTS = "commkit.backends"
+# A tie in the cost model goes to the earlier one.
+_BUILT_IN = (
+    "backends.local:LocalBackend",
+    "backends.ipc:IpcBackend",
+    "backends.mnnvl:MnnvlBackend",
+    "backends.triton_rsag:TritonRsagBackend",
+    "backends.nvshmem:NvshmemBackend",
+    "backends.nccl:NcclBackend",
+    "selection.hierarchical:HierarchicalBackend",
+    "backends.gloo:GlooBackend",
+    "backends.flashinfer:FlashInferBackend",
+)
+
+
+@cache
+def providers() -> dict[str, CommBackend]:
+    found: dict[str, CommBackend] = {}
+    for module, _, cls in (path.partition(":") for path in _BUILT_IN):
+        provider = getattr(importlib.import_module(f"commkit.{module}"), cls)()
+        found[provider.name] = provider
+    for entry in sorted(entry_points(group=ENTRY_POINTS), key=lambda entry: entry.name):
+        try:
+            _add(found, entry.name, entry.load())
+        except Exception as error:
+            log.warning("commkit ignores the provider %s (%s): %s", entry.name, entry.value, error)
+    return found
+
+
+def register_backend(name: str, cls: type[CommBackend]) -> None:
+    """Makes `cls()` available as `name`. Call it on every rank."""
+    _add(providers(), name, cls)
+
+
+def _add(found: dict[str, CommBackend], name: str, cls: type[CommBackend]) -> None:
+    if not (inspect.isclass(cls) and issubclass(cls, CommBackend)):
+        raise TypeError(f"cls must be a subclass of CommBackend, not {cls!r}")
+    if not isinstance(name, str) or not re.fullmatch(r"[a-z][a-z0-9_-]*", name) or name == "auto":
+        raise ValueError(f"name must be lower-case letters, digits, _ or -, and not auto: {name!r}")
+    if name not in found:
+        found[name] = cls()
+    elif type(found[name]) is not cls:
+        raise ValueError(f"name {name!r} is taken by {type(found[name]).__name__}")
+
+
+def parse(text: str) -> tuple[str, str | None]:
+    """The provider and algorithm in "name" or "name:algorithm"."""
+    name, colon, algorithm = "".join(text.split()).lower().partition(":")
+    known = providers()
+    if name not in known:
+        valid = ", ".join(["auto", *known])
+        raise ValueError(f"{name!r} is no provider; valid: {valid}.{did_you_mean(name, known)}")
+    if colon and algorithm not in (valid_ones := known[name].algorithms):
+        hint = did_you_mean(algorithm, valid_ones)
+        raise ValueError(
+            f"{name} has no algorithm {algorithm!r}; valid: {', '.join(valid_ones)}.{hint}"
+        )
+    return name, algorithm or None

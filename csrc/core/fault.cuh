@@ -1,0 +1,83 @@
+// How a wait ends when a peer never comes, and how the host and the other ranks learn of it.
+#pragma once
+#include "core/arguments.cuh"
+
+namespace commkit {
+
+// The start of every window.
+struct Header {
+  u32 fault;  // set by any rank, and never cleared
+  u32 reported;
+  u32 launches;
+  u32 ticket;  // of the last eager call
+  u32 missing[kMaskWords];
+};
+
+// A fault word is one of these, with the rank that found it above the low byte.
+enum Fault : u32 {
+  kNone = 0,
+  kTimeout = 1,
+  kOverlap = 2,   // two ops in flight on the group
+  kMismatch = 3,  // ranks passed different tensors to the direct path
+  kSibling = 4,   // another thread of the block has the cause
+};
+
+DEVICE Header* header_of(const Team& team, u32 j = 0) {
+  return reinterpret_cast<Header*>(team.window[j]);
+}
+DEVICE u32 found_here(const Team& team, Fault fault) { return fault | team.rank << 8; }
+
+// Counters wrap.
+DEVICE bool is_behind(u32 counter, u32 target) { return static_cast<i32>(counter - target) < 0; }
+
+// One wait. It looks at the clock only now and then, so a short wait pays for a counter alone.
+class Deadline {
+  static constexpr u32 kPollsPerLook = 256;
+  static constexpr int kTickShift = 20;  // a tick is 2^20 ns
+  u32 polls_ = 0, since_ = 0;
+
+ public:
+  DEVICE bool keep_waiting(const Team& team, u32& fault) {
+    if (fault) return false;
+    if (!kBounded || ++polls_ % kPollsPerLook) return true;
+    const u32 now = static_cast<u32>(now_ns() >> kTickShift) | 1;
+    if (since_ == 0) since_ = now;
+    fault = load_relaxed(&header_of(team)->fault);
+    if (!fault && now - since_ > team.timeout_ticks) fault = found_here(team, kTimeout);
+    return !fault;
+  }
+};
+
+// The missing ranks are those furthest behind `step`; any between them and us wait for them too.
+DEVICE u32 find_missing(const Team& team, const u32* entered, u32 step, u32 word) {
+  u32 last = step, mask = 0;
+  for (u32 rank = 0; rank < kRanks; ++rank) {
+    const u32 theirs = load_relaxed(entered + rank);
+    if (rank == team.rank || !is_behind(theirs, step) || is_behind(last, theirs)) continue;
+    if (theirs != last) mask = 0;
+    last = theirs;
+    if (rank / 32 == word) mask |= 1u << rank % 32;
+  }
+  return mask;
+}
+
+// The first thread to get here tells the host, and the peers unless it was told by one.
+DEVICE void report_fault(const Team& team, u32 fault, const u32* entered, u32 step) {
+  Header* header = header_of(team);
+  if (atomic_or(&header->reported, 1)) return;
+  const u32 told = load_acquire(&header->fault);
+  for (u32 word = 0; word * 32 < kRanks; ++word) {
+    const u32 missing =
+        told ? load_relaxed(header->missing + word) : find_missing(team, entered, step, word);
+    store_relaxed(team.report->missing + word, missing);
+    for (u32 j = 1; !told && j < kRanks; ++j) {
+      store_relaxed(header_of(team, j)->missing + word, missing);
+    }
+  }
+  store_relaxed(&team.report->op, team.op);
+  store_relaxed(&team.report->sequence, load_relaxed(&header->launches));
+  store_release(&team.report->fault, told ? told : fault);
+  for (u32 j = 0; !told && j < kRanks; ++j) store_release(&header_of(team, j)->fault, fault);
+}
+
+}  // namespace commkit

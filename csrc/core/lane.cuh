@@ -1,0 +1,154 @@
+// A lane joins block b of every rank. Blocks of one rank never wait for each other, so a kernel
+// advances however few of them are resident.
+//
+// A lane has two slots of mailboxes, used by alternate steps. Each rank announces the step that it
+// enters, which says that it has emptied all earlier ones. So step s may be written once all have
+// entered s - 1: old news by then, and no trip of its own.
+#pragma once
+#include "core/fault.cuh"
+
+namespace commkit {
+
+constexpr u32 kBusy = 1;  // the low bit of a lane's state; steps count in twos
+constexpr u32 kStep = 2;
+
+struct alignas(128) Control {
+  u32 state;            // the last step, and kBusy
+  u32 entered[kRanks];  // written by each rank
+  u32 met[kRanks];
+};
+
+class Lane {
+  static constexpr u32 kBoxBytes = kThreads * sizeof(Packet);
+  struct Opening {
+    u32 step;
+  };
+
+  u32 step_ = 0;
+  u32 tiles_ = 0;   // used of this step; 0 until the lane is open
+  u32 offset_ = 0;  // of this thread's first mailbox for the current tile
+
+ public:
+  const Team& team;
+  u32 fault = kNone;  // a thread with a fault sends nothing and receives poison
+
+  DEVICE explicit Lane(const Team& team) : team(team) {}
+
+  DEVICE u32 rank_at(u32 j) const {
+    const u32 rank = team.rank + j;
+    return rank < kRanks ? rank : rank - kRanks;
+  }
+
+  DEVICE Packet* mailbox(char* window, u32 box) const {
+    return reinterpret_cast<Packet*>(window + offset_ + u64{box} * kBoxBytes);
+  }
+
+  // Moves the whole block to empty mailboxes. Issue loads first: their latency hides this.
+  DEVICE void next_tile() {
+    if (tiles_ == 0) {
+      open();
+    } else if (tiles_ == team.tiles_per_step) {
+      advance();
+    } else {
+      ++tiles_;
+      offset_ += kBoxes * kBoxBytes;
+      return;
+    }
+    tiles_ = 1;
+    const u32 slot = block_index() * 2 + step_ / kStep % 2;
+    offset_ = team.mailboxes + slot * team.slot_bytes + thread_index() * sizeof(Packet);
+  }
+
+  // A barrier over the lane's blocks that orders all their accesses. At most one a step.
+  DEVICE void meet() {
+    share_fault();
+    announce<true>(&Control::met);
+    await(control()->met, step_, first_look(control()->met));
+    share_fault();
+  }
+
+  DEVICE void share_fault() {
+    if (sync_block_any(fault != kNone) && !fault) fault = kSibling;
+  }
+
+  DEVICE void close() {
+    if (tiles_ == 0) return;
+    sync_block();
+    if (!fault) {
+      if (thread_index() == 0) store_relaxed(&control()->state, step_);
+    } else if (fault != kSibling) {
+      report_fault(team, fault, control()->entered, step_);
+    }
+  }
+
+ private:
+  DEVICE Control* control(u32 j = 0) const {
+    return reinterpret_cast<Control*>(team.window[j] + team.controls) + block_index();
+  }
+
+  // All loads are issued before any is used, so opening costs one round trip to the cache.
+  DEVICE void open() {
+    if (thread_index() < kWarp) {
+      Header* header = header_of(team);
+      const bool leads = thread_index() == 0, counts = leads && block_index() == 0;
+      u32 state = 0, launches = 0, ticket = 0;
+      if (leads) {
+        state = atomic_or(&control()->state, kBusy);
+        fault = load_relaxed(&header->fault);
+      }
+      if (counts) {
+        launches = load_relaxed(&header->launches);
+        ticket = load_relaxed(&header->ticket);
+      }
+      const u32 seen = first_look(control()->entered);
+
+      const bool overtook = counts && team.ticket && team.ticket != next_ticket(ticket);
+      if (!fault && (state & kBusy || overtook)) fault = found_here(team, kOverlap);
+      if (counts) store_relaxed(&header->launches, launches + 1);
+      if (counts && team.ticket) store_relaxed(&header->ticket, team.ticket);
+
+      step_ = (shuffle(state, 0) & ~kBusy) + kStep;
+      if (leads) block_shared<Opening>().step = step_;
+      await(control()->entered, step_ - kStep, seen);
+    }
+    share_fault();
+    step_ = block_shared<Opening>().step;
+    announce<false>(&Control::entered);  // the end of the last kernel has released its stores
+  }
+
+  DEVICE void advance() {
+    await(control()->entered, step_, first_look(control()->entered));
+    share_fault();
+    if (!fault) step_ += kStep;
+    announce<true>(&Control::entered);
+  }
+
+  static DEVICE u32 next_ticket(u32 ticket) { return ticket + 1 ? ticket + 1 : 1; }
+
+  template <bool kRelease>
+  DEVICE void announce(u32 (Control::*counters)[kRanks]) const {
+    for (u32 j = thread_index(); !fault && j < kRanks; j += kThreads) {
+      u32* ours = (control(j)->*counters) + team.rank;
+      if constexpr (kRelease) store_release(ours, step_);
+      else store_relaxed(ours, step_);
+    }
+  }
+
+  static DEVICE u32 first_look(const u32* counters) {
+    const bool looks = thread_index() < kRanks && thread_index() < kWarp;
+    return looks ? load_acquire(counters + thread_index()) : 0;
+  }
+
+  // The first warp waits, one thread a rank.
+  DEVICE void await(const u32* counters, u32 target, u32 seen) {
+    if (thread_index() >= kWarp) return;
+    for (u32 rank = thread_index(); rank < kRanks; rank += kWarp) {
+      if (rank >= kWarp) seen = load_acquire(counters + rank);
+      for (Deadline deadline; is_behind(seen, target) && deadline.keep_waiting(team, fault);) {
+        seen = load_acquire(counters + rank);
+      }
+    }
+  }
+};
+
+}  // namespace commkit

@@ -1,0 +1,55 @@
+// Residual add, RMSNorm, then the quantiser.
+#pragma once
+#include "epilogue/norm.cuh"
+
+namespace commkit {
+
+class Epilogue {
+  // A thread with many packets has no registers to hold the weights across the exchange.
+  static constexpr bool kEarlyWeights = kPackets <= 2;
+  Packets residual_, weight_;
+
+  DEVICE void read_weights(const Arguments& args, const Tile& tile) {
+    UNROLL for (int v = 0; v < kPackets; ++v) {
+      weight_[v] = load_masked<false>(args.fusion.weight, tile.column[v], tile.width);
+    }
+  }
+
+ public:
+  DEVICE Epilogue(const Arguments& args, const Tile& tile) {
+    if (args.fusion.residual) tile.read(args.fusion.residual, residual_);
+    if (kEarlyWeights) read_weights(args, tile);
+  }
+
+  // Writes the new residual, and turns the sum in x into its norm.
+  DEVICE void normalise(const Arguments& args, const Tile& tile, Packets& x, RowReducer& reducer) {
+    const Fusion& fusion = args.fusion;
+    UNROLL for (int v = 0; v < kPackets; ++v) {
+      Floats sum(x[v]);
+      if (fusion.add_in) sum.add(tile.read(fusion.add_in, v));
+      if (fusion.residual) sum.add(residual_[v]);
+      x[v] = sum.rounded();
+    }
+    if (!kEarlyWeights) read_weights(args, tile);
+    tile.write(fusion.residual_out, x);
+    const float squares = row_sum_of_squares(reducer, tile, x, [](int) { return true; });
+    const float factor = inverse_rms(squares, fusion.inverse_width, fusion.eps);
+    UNROLL for (int v = 0; v < kPackets; ++v) {
+      x[v] = normed(x[v], factor, weight_[v], fusion.weight_bias);
+    }
+  }
+
+  static DEVICE void emit(const Arguments& args, const Tile& tile, const Packets& norm,
+                          RowReducer& reducer) {
+    if (args.fusion.norm) tile.write(args.fusion.norm, norm);
+    quantise(args.fusion, tile, norm, reducer);
+  }
+
+  DEVICE void finish(const Arguments& args, const Tile& tile, Packets& x, RowReducer& reducer) {
+    if (args.output) tile.write(args.output, x);
+    normalise(args, tile, x, reducer);
+    emit(args, tile, x, reducer);
+  }
+};
+
+}  // namespace commkit

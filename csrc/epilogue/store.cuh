@@ -1,0 +1,17 @@
+// The result as it is.
+//
+// An epilogue is constructed before the exchange, so that its own loads overlap the wait.
+#pragma once
+#include "core/row_reducer.cuh"
+
+namespace commkit {
+
+struct Epilogue {
+  DEVICE Epilogue(const Arguments&, const Tile&) {}
+
+  DEVICE void finish(const Arguments& args, const Tile& tile, Packets& x, RowReducer&) {
+    tile.write(args.output, x);
+  }
+};
+
+}  // namespace commkit

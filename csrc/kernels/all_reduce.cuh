@@ -1,0 +1,24 @@
+// Source, protocol, epilogue.
+#pragma once
+#include "core/kernel.cuh"
+
+namespace commkit {
+
+KERNEL(commkit_all_reduce, Arguments args) {
+  Lane lane(args.team);
+  RowReducer reducer;
+  begin_kernel();
+  FOR_EACH_ROW(index, args) {
+    Tile tile(args, args.shard[0], index);
+    arrange(lane, tile);
+    Packets x;
+    read_source(args, tile, x);
+    Epilogue epilogue(args, tile);
+    exchange(lane, tile, x);
+    epilogue.finish(args, tile, x, reducer);
+  }
+  pad_scales(args.fusion);
+  end_kernel(lane);
+}
+
+}  // namespace commkit

@@ -1,0 +1,29 @@
+// Shard j of the input goes to rank j, and shard j of the output comes from it.
+#pragma once
+#include "core/kernel.cuh"
+#include "protocol/shards.cuh"
+
+namespace commkit {
+
+static_assert(kBoxes * 4 >= kShardBoxes * 5);
+
+KERNEL(commkit_all_to_all, Arguments args) {
+  Lane lane(args.team);
+  begin_kernel();
+  FOR_EACH_ROW(index, args) {
+    Packets own;
+    scatter(
+        lane, args, index, [&](const Tile& tile, Packets& x) { tile.read(args.input, x); },
+        [&](int j, const Tile& tile, const Packets& x) {
+          UNROLL for (int v = 0; v < kPackets; ++v) {
+            if (j == 0) own[v] = x[v];
+            else if (tile.has(v)) send_bits(lane, j, lane.team.rank * kPackets + v, x[v]);
+          }
+        });
+    collect<false>(lane, args, index, 0, own,
+                   [&](int, const Tile& tile, Packets& x) { tile.write(args.output, x); });
+  }
+  end_kernel(lane);
+}
+
+}  // namespace commkit

@@ -1,0 +1,61 @@
+// All-reduce on tensors that peers reach directly: each byte is read once and written once.
+#pragma once
+#include "core/kernel.cuh"
+#include "transport/mailbox.cuh"
+
+namespace commkit {
+
+static_assert(kBoxes >= kRanks);
+
+// Shards are in rank order here, and each has that rank's tensors. `run` identifies the tensors.
+// Hearing from a rank says that its input is ready and that it means the same ones.
+DEVICE void agree_on_tensors(Lane& lane, const Arguments& args) {
+  lane.next_tile();
+  if (thread_index() == 0) {
+    const Packet ours = escaped({{static_cast<u32>(args.run), static_cast<u32>(args.run >> 32)}});
+    UNROLL for (int j = 1; j < kRanks; ++j) send(lane, j, lane.team.rank, ours);
+    Packet theirs[kRanks];
+    UNROLL for (int rank = 0; rank < kRanks; ++rank) theirs[rank] = ours;
+    receive(lane, theirs, [](int rank) { return rank; },
+            [&](u32 rank) { return rank != lane.team.rank; });
+    UNROLL for (int rank = 0; rank < kRanks; ++rank) {
+      const bool same = theirs[rank].word[0] == ours.word[0] && theirs[rank].word[1] == ours.word[1];
+      if (!same && !lane.fault) lane.fault = found_here(lane.team, kMismatch);
+    }
+  }
+  lane.share_fault();
+}
+
+DEVICE void sum_row(const Arguments& args, const Tile& tile) {
+  Packets x[kRanks];
+  UNROLL for (int rank = 0; rank < kRanks; ++rank) tile.read(args.shard[rank].input, x[rank]);
+  Packets total;
+  UNROLL for (int v = 0; v < kPackets; ++v) {
+    Floats sum;
+    UNROLL for (int rank = 0; rank < kRanks; ++rank) sum.add(x[rank][v]);
+    total[v] = sum.rounded();
+  }
+  UNROLL for (int rank = 0; rank < kRanks; ++rank) tile.write(args.shard[rank].output, total);
+}
+
+DEVICE void poison_rows(const Arguments& args) {
+  Packets poison;
+  UNROLL for (int v = 0; v < kPackets; ++v) poison[v] = empty_packet();
+  FOR_EACH_ROW(index, args) {
+    for (const Shard& shard : args.shard) Tile(args, shard, index).write(args.output, poison);
+  }
+}
+
+KERNEL(commkit_direct, Arguments args) {
+  Lane lane(args.team);
+  begin_kernel();
+  agree_on_tensors(lane, args);
+  if (!lane.fault) {
+    FOR_EACH_ROW(index, args) sum_row(args, Tile(args, args.shard[args.team.rank], index));
+  }
+  lane.meet();
+  if (lane.fault) poison_rows(args);
+  end_kernel(lane);
+}
+
+}  // namespace commkit

@@ -1,0 +1,37 @@
+// Two-shot with the sum taken by the switch, in an order of its own: not exact.
+#pragma once
+#include "transport/multicast.cuh"
+
+namespace commkit {
+
+static_assert(kBoxes >= 2 * kPackets);
+
+DEVICE void arrange(const Lane&, Tile&) {}
+
+DEVICE void exchange(Lane& lane, const Tile& tile, Packets& x) {
+  begin_tile(lane);
+  const auto stage = [&](int v, Packet p) {
+    if (tile.has(v) && !lane.fault) store_relaxed(lane.mailbox(lane.team.window[0], v), p);
+  };
+  UNROLL for (int v = 0; v < kPackets; ++v) stage(v, x[v]);
+  lane.meet();
+  fence_aliases();
+
+  const auto is_ours = [&](int v) {
+    const u32 piece = tile.column[v] / (kWarp * kPack);
+    return tile.has(v) && !lane.fault && (piece + tile.row) % kRanks == lane.team.rank;
+  };
+  UNROLL for (int v = 0; v < kPackets; ++v) {
+    if (is_ours(v)) x[v] = multicast_sum(lane.mailbox(lane.team.multicast, v), Element{});
+  }
+  UNROLL for (int v = 0; v < kPackets; ++v) {
+    if (is_ours(v)) broadcast(lane, kPackets + v, x[v]);
+  }
+  receive(lane, x, [](int v) { return kPackets + v; }, [&](int v) { return tile.has(v); });
+
+  // A sum that has arrived has been read.
+  fence_aliases();
+  UNROLL for (int v = 0; v < kPackets; ++v) stage(v, empty_packet());
+}
+
+}  // namespace commkit

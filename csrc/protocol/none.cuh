@@ -1,0 +1,10 @@
+// No exchange: a source or an epilogue on its own, around another library's collective.
+#pragma once
+#include "transport/mailbox.cuh"
+
+namespace commkit {
+
+DEVICE void arrange(const Lane&, Tile&) {}
+DEVICE void exchange(Lane&, const Tile&, Packets&) {}
+
+}  // namespace commkit

@@ -1,0 +1,19 @@
+// Every rank sends everything to every other and sums it all: one trip, (W - 1) N bytes.
+#pragma once
+#include "protocol/sum.cuh"
+
+namespace commkit {
+
+static_assert(kBoxes >= kRanks * kPackets);
+
+DEVICE void arrange(const Lane&, Tile&) {}
+
+DEVICE void exchange(Lane& lane, const Tile& tile, Packets& x) {
+  begin_tile(lane);
+  UNROLL for (int v = 0; v < kPackets; ++v) {
+    if (tile.has(v)) broadcast(lane, lane.team.rank * kPackets + v, x[v]);
+  }
+  sum_arrivals<kHearsItself>(lane, x, [&](int v) { return tile.has(v); });
+}
+
+}  // namespace commkit

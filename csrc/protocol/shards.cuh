@@ -1,0 +1,57 @@
+// The two halves for data of which each rank owns a shard. A tile is row `index` of every shard.
+#pragma once
+#include "transport/mailbox.cuh"
+
+namespace commkit {
+
+constexpr int kShardsAtOnce = batch_of(kRanks, kPackets);
+constexpr int kShardBoxes = kRanks * kPackets;
+
+// Reads each shard's row with read(tile, x) and hands it to deliver(j, tile, x), some at a time.
+template <class Read, class Deliver>
+DEVICE void scatter(Lane& lane, const Arguments& args, u32 index, Read read, Deliver deliver) {
+  for (int first = 0; first < kRanks; first += kShardsAtOnce) {
+    Packets x[kShardsAtOnce];
+    UNROLL for (int s = 0; s < kShardsAtOnce; ++s) {
+      if (first + s < kRanks) read(Tile(args, args.shard[first + s], index), x[s]);
+    }
+    if (first == 0) begin_tile(lane);
+    UNROLL for (int s = 0; s < kShardsAtOnce; ++s) {
+      if (first + s < kRanks) deliver(first + s, Tile(args, args.shard[first + s], index), x[s]);
+    }
+  }
+}
+
+DEVICE void broadcast_row(Lane& lane, u32 boxes, const Tile& tile, const Packets& x) {
+  UNROLL for (int v = 0; v < kPackets; ++v) {
+    if (tile.has(v)) broadcast_bits(lane, boxes + lane.team.rank * kPackets + v, x[v]);
+  }
+}
+
+// Hands each shard's row to use(j, tile, x) with every bit kept; ours is `own`.
+template <bool kOwnArrives, class Use>
+DEVICE void collect(Lane& lane, const Arguments& args, u32 index, u32 boxes, const Packets& own,
+                    Use use) {
+  for (int first = 0; first < kRanks; first += kShardsAtOnce) {
+    const auto j_of = [&](int i) { return first + i / kPackets; };
+    Packet p[kShardsAtOnce * kPackets];
+    UNROLL for (int i = 0; i < kShardsAtOnce * kPackets; ++i) {
+      p[i] = j_of(i) == 0 ? own[i % kPackets] : Packet{};
+    }
+    receive_bits(
+        lane, p, [&](int i) { return boxes + lane.rank_at(j_of(i)) * kPackets + i % kPackets; },
+        [&](int i) {
+          return j_of(i) < kRanks && (kOwnArrives || j_of(i) > 0) &&
+                 Tile(args, args.shard[j_of(i)], index).has(i % kPackets);
+        });
+    UNROLL for (int s = 0; s < kShardsAtOnce; ++s) {
+      if (first + s >= kRanks) continue;
+      const Tile tile(args, args.shard[first + s], index);
+      Packets x;
+      UNROLL for (int v = 0; v < kPackets; ++v) x[v] = p[s * kPackets + v];
+      if (tile.width) use(first + s, tile, x);
+    }
+  }
+}
+
+}  // namespace commkit

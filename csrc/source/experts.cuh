@@ -1,0 +1,50 @@
+// A token's weighted sum over rows of expert output, plus the shared expert's.
+#pragma once
+#include "core/tile.cuh"
+
+namespace commkit {
+
+struct Term {
+  const Element* row;  // null adds zeros
+  float weight;
+};
+
+DEVICE float expert_weight(const Fusion& fusion, u64 index) {
+  const auto* weights = static_cast<const ExpertWeight*>(fusion.expert_weights);
+  return to_float(ExpertWeight{load(&weights[index].bits)});
+}
+
+// A sum that starts at +0 is never -0, so the zeros that fill a batch change no bit of it.
+template <class TermAt>
+DEVICE void sum_experts(const Arguments& args, const Tile& tile, Packets& x, TermAt term_at) {
+  constexpr int kSums = kPackets % 2 ? 1 : 2, kTerms = 8 / kSums;
+  UNROLL for (int v = 0; v < kPackets; v += kSums) {
+    Floats sum[kSums];
+    UNROLL for (int s = 0; s < kSums; ++s) {
+      x[v + s] = args.input ? tile.read(args.input, v + s) : Packet{};
+    }
+    for (u32 first = 0; tile.width && first < args.fusion.terms; first += kTerms) {
+      Term term[kTerms];
+      Packet p[kTerms][kSums];
+      UNROLL for (int t = 0; t < kTerms; ++t) {
+        term[t] = first + t < args.fusion.terms ? term_at(first + t) : Term{};
+      }
+      UNROLL for (int t = 0; t < kTerms; ++t) {
+        const u32 width = term[t].row ? tile.width : 0;
+        UNROLL for (int s = 0; s < kSums; ++s) {
+          p[t][s] = load_masked(term[t].row, tile.column[v + s], width);
+        }
+      }
+      UNROLL for (int t = 0; t < kTerms; ++t) {
+        UNROLL for (int s = 0; s < kSums; ++s) sum[s].add(p[t][s], term[t].weight);
+      }
+    }
+    UNROLL for (int s = 0; s < kSums; ++s) {
+      sum[s].scale(args.fusion.routed_scale);
+      sum[s].add(x[v + s]);
+      x[v + s] = tile.has(v + s) ? sum[s].rounded() : Packet{};
+    }
+  }
+}
+
+}  // namespace commkit

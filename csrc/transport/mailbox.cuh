@@ -1,0 +1,87 @@
+// Data is its own signal: a receiver polls a mailbox until no word is empty, then empties it.
+//
+// The empty word is a NaN in every float type, and so is the poison that a failed wait leaves. It
+// travels as its neighbour, also a NaN. That is enough for numbers; for bits, a packet that holds
+// either word is followed by a footnote that tells them apart.
+#pragma once
+#include "core/lane.cuh"
+#include "core/tile.cuh"
+
+namespace commkit {
+
+constexpr u32 kEmpty = 0xFFFFFFFF;
+constexpr u32 kEscape = kEmpty - 1;
+
+DEVICE Packet empty_packet() { return {{kEmpty, kEmpty, kEmpty, kEmpty}}; }
+
+DEVICE u32 top_word(Packet p) {
+  return greater(greater(p.word[0], p.word[1]), greater(p.word[2], p.word[3]));
+}
+DEVICE bool is_incomplete(Packet p) { return top_word(p) == kEmpty; }
+
+DEVICE Packet escaped(Packet p) {
+  UNROLL for (int w = 0; w < 4; ++w) p.word[w] = lesser(p.word[w], kEscape);
+  return p;
+}
+
+DEVICE void send(Lane& lane, u32 j, u32 box, Packet p) {
+  if (!lane.fault) store_relaxed(lane.mailbox(lane.team.window[j], box), escaped(p));
+}
+
+// Fills p[i] from mailbox box_of(i) wherever is_due(i), with all loads in flight together.
+template <int kCount, class BoxOf, class IsDue>
+DEVICE void receive(Lane& lane, Packet (&p)[kCount], BoxOf box_of, IsDue is_due) {
+  const auto inbox = [&](int i) { return lane.mailbox(lane.team.window[0], box_of(i)); };
+  UNROLL for (int i = 0; i < kCount; ++i) {
+    if (is_due(i)) p[i] = empty_packet();
+  }
+  bool waiting = !lane.fault;
+  for (Deadline deadline; waiting;) {
+    UNROLL for (int i = 0; i < kCount; ++i) {
+      if (is_due(i) && is_incomplete(p[i])) p[i] = load_relaxed(inbox(i));
+    }
+    waiting = false;
+    UNROLL for (int i = 0; i < kCount; ++i) waiting |= is_due(i) && is_incomplete(p[i]);
+    waiting = waiting && deadline.keep_waiting(lane.team, lane.fault);
+  }
+  UNROLL for (int i = 0; i < kCount; ++i) {
+    if (is_due(i) && !lane.fault) store_relaxed(inbox(i), empty_packet());
+  }
+}
+
+// Footnotes fill the last fifth of a tile's mailboxes, a word for each packet.
+DEVICE u32* footnote_in(const Lane& lane, char* window, u32 box) {
+  constexpr u32 kFirst = kBoxes - (kBoxes + 4) / 5;
+  return lane.mailbox(window, kFirst + box / 4)->word + box % 4;
+}
+DEVICE bool needs_footnote(Packet p) { return top_word(p) >= kEscape; }
+
+DEVICE u32 footnote_of(Packet p) {
+  u32 note = 0;
+  UNROLL for (int w = 0; w < 4; ++w) note |= u32{p.word[w] == kEmpty} << w;
+  return note;
+}
+
+DEVICE void send_bits(Lane& lane, u32 j, u32 box, Packet p) {
+  send(lane, j, box, p);
+  if (needs_footnote(p) && !lane.fault) {
+    store_relaxed(footnote_in(lane, lane.team.window[j], box), footnote_of(p));
+  }
+}
+
+template <int kCount, class BoxOf, class IsDue>
+DEVICE void receive_bits(Lane& lane, Packet (&p)[kCount], BoxOf box_of, IsDue is_due) {
+  receive(lane, p, box_of, is_due);
+  UNROLL for (int i = 0; i < kCount; ++i) {
+    if (!is_due(i) || !needs_footnote(p[i])) continue;
+    u32* at = footnote_in(lane, lane.team.window[0], box_of(i));
+    u32 note = kEmpty;
+    for (Deadline deadline; note == kEmpty && deadline.keep_waiting(lane.team, lane.fault);) {
+      note = load_relaxed(at);
+    }
+    if (!lane.fault) store_relaxed(at, kEmpty);
+    UNROLL for (int w = 0; w < 4; ++w) p[i].word[w] |= note >> w & 1 ? kEmpty : 0;
+  }
+}
+
+}  // namespace commkit

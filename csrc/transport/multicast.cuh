@@ -1,0 +1,26 @@
+// Reaches every rank, the sender too, with one store that the switch copies.
+#pragma once
+#include "transport/mailbox.cuh"
+
+namespace commkit {
+
+constexpr bool kHearsItself = true;
+
+// Mailboxes are emptied through their unicast address and filled through the multicast one.
+DEVICE void begin_tile(Lane& lane) {
+  lane.next_tile();
+  fence_aliases();
+}
+
+DEVICE void broadcast(Lane& lane, u32 box, Packet p) {
+  if (!lane.fault) multicast_store(lane.mailbox(lane.team.multicast, box), escaped(p));
+}
+
+DEVICE void broadcast_bits(Lane& lane, u32 box, Packet p) {
+  broadcast(lane, box, p);
+  if (needs_footnote(p) && !lane.fault) {
+    multicast_store(footnote_in(lane, lane.team.multicast, box), footnote_of(p));
+  }
+}
+
+}  // namespace commkit

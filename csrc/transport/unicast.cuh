@@ -1,0 +1,23 @@
+// Reaches every peer with a store each.
+#pragma once
+#include "transport/mailbox.cuh"
+
+namespace commkit {
+
+constexpr bool kHearsItself = false;
+
+DEVICE void begin_tile(Lane& lane) { lane.next_tile(); }
+
+DEVICE void broadcast(Lane& lane, u32 box, Packet p) {
+  UNROLL for (int j = 1; j < kRanks; ++j) send(lane, j, box, p);
+}
+
+DEVICE void broadcast_bits(Lane& lane, u32 box, Packet p) {
+  broadcast(lane, box, p);
+  if (!needs_footnote(p) || lane.fault) return;
+  for (int j = 1; j < kRanks; ++j) {
+    store_relaxed(footnote_in(lane, lane.team.window[j], box), footnote_of(p));
+  }
+}
+
+}  // namespace commkit

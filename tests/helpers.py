@@ -1,0 +1,50 @@
+"""For functions that run inside the ranks."""
+
+import contextlib
+import os
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+
+import commkit
+from commkit.testing.conformance import check_cases
+
+
+@contextlib.contextmanager
+def configured(**variables):
+    """A fresh commkit with COMMKIT_<name> set; a name in capitals is taken as it is."""
+    env = {n if n.isupper() else f"COMMKIT_{n.upper()}": str(v) for n, v in variables.items()}
+    commkit.shutdown()
+    with mock.patch.dict(os.environ, env):
+        try:
+            yield
+        finally:
+            commkit.shutdown()
+
+
+def rank():
+    return dist.get_rank()
+
+
+def size():
+    return dist.get_world_size()
+
+
+def device():
+    return "cuda" if torch.cuda.is_available() else "cpu"
+
+
+def full(value, count=64, dtype=torch.bfloat16):
+    return torch.full((count,), value, dtype=dtype, device=device())
+
+
+def check(cases, backend=None, exact=True, replay=True):
+    check_cases(cases, backend, exact=exact, replay=replay)
+
+
+def captured(function):
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        result = function()
+    return graph, result
