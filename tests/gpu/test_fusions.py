@@ -1,0 +1,149 @@
+import itertools
+from dataclasses import replace
+
+import pytest
+import torch
+from helpers import check, configured, rank, size
+
+import commkit
+from commkit import NVFP4, FP8PerGroup, FP8PerToken, FP8Static, ScaleLayout
+from commkit.call import FLOATS
+from commkit.testing.cases import Case, Problem, require_same_bits
+
+pytestmark = pytest.mark.gpu
+NORM = "fused_all_reduce"
+ALGORITHMS = ("ipc:one_shot", "ipc:two_shot")
+
+
+def norms():
+    shapes = itertools.product((1, 4, 15, 127), (2048, 4096, 5120, 7168, 8192, 8, 1032, 1031))
+    cases = [Case(NORM, shape) for shape in (*shapes, (27, 7168), (11, 7168), (24, 7168))]
+    for backend in ALGORITHMS:
+        check(cases, backend)
+
+
+@pytest.mark.parametrize("ranks", range(2, 9))
+def test_norm(gpu, ranks):
+    gpu(ranks).run(norms)
+
+
+def moe(dtype):
+    layouts, signs = itertools.cycle(ScaleLayout), itertools.cycle((300.0, -300.0))
+    for tokens, experts in itertools.product((1, 64, 128, 256, 2048), (8, 12, 16)):
+        for source in ("reduce", "finalize"):
+            quant = NVFP4(next(signs), next(layouts))
+            options = {"keep_reduced": True}
+            check(
+                [
+                    Case(
+                        NORM,
+                        (tokens, 7168),
+                        dtype,
+                        quant=quant,
+                        moe=source,
+                        experts=experts,
+                        options=options,
+                    )
+                ]
+            )
+        next(signs)
+    torch.cuda.empty_cache()
+
+
+@pytest.mark.parametrize("ranks", [2, 4])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_moe(gpu, ranks, dtype):
+    gpu(ranks).run(moe, dtype)
+
+
+def qk_norms():
+    widths = (6144 // size(), 1024 // size())
+    for tokens, dtype in itertools.product((1, 7, 300, 8192), FLOATS):
+        check([Case("fused_parallel_qknorm", (tokens, 8192 // size()), dtype, widths=widths)])
+
+
+@pytest.mark.parametrize("ranks", [2, 4, 8])
+def test_qk_norm(gpu, ranks):
+    gpu(ranks).run(qk_norms)
+
+
+def full_size_fusions():
+    shape, sharded = (2048, 7168), {"residual_reduce_scattered": True, "keep_reduced": True}
+    scale = torch.tensor([0.01], device="cuda")
+    return [
+        *(Case(NORM, shape, quant=q) for q in (FP8Static(scale), FP8PerToken(), FP8PerGroup())),
+        Case(NORM, shape, quant=FP8PerGroup(128, True, True), add_in=True, options=sharded),
+        Case(NORM, (3, 7168), quant=FP8PerToken(), moe="finalize"),
+        Case("fused_reduce_scatter", shape, quant=NVFP4(scale), moe="reduce"),
+        Case("fused_all_gather", shape, widths=(1536, 512), quant=FP8PerToken()),
+    ]
+
+
+def one_launch_each(pdl):
+    with configured(pdl=pdl, timeout=30):
+        for case in full_size_fusions():
+            check([case], "ipc")
+            problem = Problem(case, size(), "cuda")
+            graph = torch.cuda.CUDAGraph(keep_graph=True)
+            with torch.cuda.graph(graph):
+                problem.run(rank(), None, "ipc")
+            assert graph_nodes(graph) == 1, case
+
+
+def graph_nodes(graph):
+    from cuda.bindings import driver
+
+    return driver.cuGraphGetNodes(graph.raw_cuda_graph())[2]
+
+
+@pytest.mark.parametrize(("ranks", "pdl"), [(2, "on"), (3, "off"), (8, "on")])
+def test_each_fusion_is_one_launch(gpu, ranks, pdl):
+    gpu(ranks).run(one_launch_each, pdl)
+
+
+def same_bits_everywhere(dtype):
+    problem = Problem(Case(NORM, (2048, 7168), dtype), size(), "cuda")
+    x, params = problem.inputs[rank()], problem.params[rank()]
+    wanted = problem.run(rank()).norm
+    for backend, rows in itertools.product(
+        (*ALGORITHMS, "triton_rsag"), (slice(5, 6), slice(0, 40), slice(None))
+    ):
+        part = replace(params, residual=params.residual[rows])
+        norm = commkit.fused_all_reduce(x[rows], rank(), None, backend, part).norm
+        require_same_bits(f"{backend}, {rows}", norm, wanted[rows])
+    require_same_bits("ranks", commkit.all_gather(wanted[:8], dim=0), wanted[:8].repeat(size(), 1))
+
+
+@pytest.mark.parametrize(
+    ("ranks", "dtype"), [(2, torch.float32), (4, torch.float16), (8, torch.bfloat16)]
+)
+def test_a_token_has_the_same_bits_alone_and_in_a_batch(gpu, ranks, dtype):
+    gpu(ranks).run(same_bits_everywhere, dtype)
+
+
+def against_flashinfer():
+    """Its sums round as ours do, and the rest of its arithmetic is its own."""
+    check([Case("all_reduce", (tokens, 7168)) for tokens in (1, 40)], "flashinfer", exact=False)
+    cases = [
+        Case(NORM, (40, 7168), quant=quant) for quant in (None, FP8Static(0.05), FP8PerToken())
+    ]
+    cases += [Case(NORM, (5, 7168), moe=source, experts=8) for source in ("reduce", "finalize")]
+    cases.append(Case(NORM, (5, 7168), quant=NVFP4(100.0)))
+    for case in cases:
+        problem = Problem(case, size(), "cuda", any_order=True)
+        ours, theirs = (problem.run(rank(), None, backend) for backend in ("ipc", "flashinfer"))
+        require_same_bits(f"residual of {case}", theirs.residual, ours.residual)
+        problem.check(rank(), theirs)
+        if case.quant:
+            differ = theirs.quant.view(torch.uint8) != ours.quant.view(torch.uint8)
+            assert differ.float().mean() < 1e-3, case
+    commkit.shutdown()
+
+
+@pytest.mark.parametrize("ranks", [2, 4])
+def test_flashinfer_agrees(gpu, ranks):
+    import importlib.util
+
+    if not importlib.util.find_spec("flashinfer"):
+        pytest.skip("needs flashinfer-python")
+    gpu(ranks).run(against_flashinfer)

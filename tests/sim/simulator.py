@@ -1,0 +1,196 @@
+"""Runs the product's launch plans on the CPU, with the shipped headers compiled by g++."""
+
+import ctypes
+import functools
+import hashlib
+import subprocess
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import torch
+
+from commkit.api.describe import describe
+from commkit.api.describe_fused import allocate, describe_fused, describe_qk_norm
+from commkit.kernels import arguments, plans
+from commkit.kernels.kernel import csrc
+from commkit.kernels.shapes import Hardware
+from commkit.memory.layout import lay_out
+from commkit.memory.workspace import Report
+from commkit.testing.cases import Problem
+
+HOST = Path(__file__).parent / "host"
+INPUT, OUTPUT, WINDOW, MULTICAST, REPORT = range(5)
+MULTICAST_ADDRESS = 1 << 60
+FLAGS = ["-std=c++20", "-shared", "-fPIC", "-ffp-contract=off", "-fno-strict-aliasing", "-w"]
+_built = tempfile.TemporaryDirectory(prefix="commkit-sim-")
+
+
+class SimulationError(AssertionError):
+    pass
+
+
+class Counts(ctypes.Structure):
+    _fields_ = (("sent_bytes", ctypes.c_uint64), ("trips", ctypes.c_uint64))
+
+
+@functools.cache
+def compiled(source, headers, optimise="-O0"):
+    library = Path(_built.name, hashlib.sha256(f"{source}{headers}".encode()).hexdigest() + ".so")
+    command = ["g++", *FLAGS, optimise, f"-I{HOST}", f"-I{headers}", "-xc++", "-", "-o", library]
+    done = subprocess.run(command, input=source, text=True, capture_output=True)
+    assert done.returncode == 0, done.stderr[:4000] + source
+    return library
+
+
+@functools.cache
+def machine():
+    library = compiled((HOST / "machine.cpp").read_text(), csrc(), "-O2")
+    loaded = ctypes.CDLL(str(library), ctypes.RTLD_GLOBAL)
+    loaded.sim_run.restype = ctypes.c_char_p
+    return loaded
+
+
+@dataclass
+class Queued:
+    problem: Problem
+    plan: plans.Plan | None
+    results: dict  # by rank
+    counts: dict
+
+
+def _tensors(*values):
+    for value in values:
+        if isinstance(value, torch.Tensor):
+            yield value
+        elif hasattr(value, "__dataclass_fields__"):
+            yield from _tensors(*vars(value).values())
+
+
+class Simulator:
+    """W ranks. `queue` adds a call to every rank's stream, and `run` runs all that is queued."""
+
+    def __init__(
+        self,
+        ranks,
+        seed,
+        *,
+        multicast=False,
+        sms=2,
+        residency=2,
+        step=0,
+        headers=None,
+        timeout=False,
+    ):
+        self.ranks, self.seed, self.headers = ranks, seed, headers or csrc()
+        self._settings = (ctypes.c_uint64(seed), residency, timeout)
+        nbytes = 8 << 20
+        layout = lay_out(nbytes, ranks)
+        self.target = plans.Target(ranks, Hardware(sms, 90), layout, multicast)
+        self.windows = torch.full((ranks, nbytes // 4), -1, dtype=torch.int32)
+        self.windows[:, : layout.mailboxes // 4] = 0
+        self.windows[:, layout.pools[0].controls // 4 : layout.mailboxes // 4] = ctypes.c_int32(
+            step
+        ).value
+        self.reports = [Report() for _ in range(ranks)]
+        self._queued, self._launches, self._regions = [], [], []
+
+    def queue(self, case, algorithm="one_shot", *, ranks=None, stream=0, ticket=0, problem=None):
+        any_order = algorithm == "in_switch"
+        seed = self.seed + len(self._queued)
+        queued = Queued(problem or Problem(case, self.ranks, "cpu", seed, any_order), None, {}, {})
+        operands = {}
+        for rank in range(self.ranks):
+            call, queued.results[rank], inputs, outputs = self._operands(queued.problem, rank)
+            operands[rank] = inputs, outputs
+        self._queued.append(queued)
+        if not call.numel:
+            return queued
+        queued.plan = plan = plans.plan(call, algorithm, self.target)
+        for rank in range(self.ranks) if ranks is None else ranks:
+            args = arguments.fixed_arguments(plan, self._seat(rank))
+            inputs, outputs = operands[rank]
+            if algorithm == "direct":
+                sides = [[operands[r][i][0].data_ptr() for r in range(self.ranks)] for i in (0, 1)]
+                arguments.set_direct(args, *sides, call.numel)
+            else:
+                arguments.setter_for(plan)(args, *inputs, *outputs)
+            args.ticket, queued.counts[rank] = ticket, Counts()
+            self._launches.append((rank, stream, plan, bytes(args), queued.counts[rank]))
+            owner = rank if algorithm == "direct" else -1
+            self._regions += [(x, owner, INPUT) for x in _tensors(*inputs)]
+            self._regions += [(x, owner, OUTPUT) for x in _tensors(*outputs, queued.results[rank])]
+        return queued
+
+    def run(self, check=True):
+        sim = machine()
+        sources = list({plan.kernel.source for _, _, plan, _, _ in self._launches})
+        with ThreadPoolExecutor(2) as pool:
+            paths = pool.map(lambda source: compiled(source, self.headers), sources)
+        kernels = {source: ctypes.CDLL(str(p)) for source, p in zip(sources, paths, strict=True)}
+
+        def region(address, nbytes, rank, kind):
+            sim.sim_region(ctypes.c_uint64(address), ctypes.c_uint64(nbytes), rank, kind)
+
+        sim.sim_begin(*self._settings)
+        for rank, window in enumerate(self.windows):
+            region(window.data_ptr(), window.nbytes, rank, WINDOW)
+            region(ctypes.addressof(self.reports[rank]), ctypes.sizeof(Report), rank, REPORT)
+        region(MULTICAST_ADDRESS, self.windows[0].nbytes, -1, MULTICAST)
+        for x, rank, kind in self._regions:
+            last = sum(
+                (size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True)
+            )
+            region(x.data_ptr(), (last + 1) * x.itemsize if x.numel() else 0, rank, kind)
+        for rank, stream, plan, args, counts in self._launches:
+            kernel, shape = kernels[plan.kernel.source], plan.kernel.shape
+            assert kernel.argument_bytes() == len(args)
+            grid = (plan.blocks, shape.threads, shape.cluster)
+            nbytes = ctypes.c_uint64(len(args))
+            sim.sim_launch(rank, stream, kernel.entry, args, nbytes, *grid, ctypes.byref(counts))
+        error = sim.sim_run().decode()
+
+        queued, self._queued, self._launches, self._regions = self._queued, [], [], []
+        try:
+            assert not error, error
+            if check:
+                self._check(queued)
+        except AssertionError as failure:
+            raise SimulationError(f"{failure} (W={self.ranks}, seed {self.seed})") from None
+
+    def _check(self, queued):
+        assert not any(report.fault for report in self.reports), "a kernel reported a fault"
+        for each in queued:
+            for rank, result in each.results.items():
+                each.problem.check(rank, result)
+        mailboxes = self.windows[:, self.target.layout.mailboxes // 4 :]
+        assert mailboxes.min() == mailboxes.max() == -1, "a mailbox was left full"
+
+    def _seat(self, rank):
+        addresses = tuple(window.data_ptr() for window in self.windows)
+        multicast = MULTICAST_ADDRESS if self.target.multicast else 0
+        return arguments.Seat(rank, addresses, multicast, ctypes.addressof(self.reports[rank]), 100)
+
+    def _operands(self, problem, rank):
+        """The call, its result so far, and what a runner would be given."""
+        case, x = problem.case, problem.inputs[rank]
+        if case.op == "fused_parallel_qknorm":
+            qkv = x.clone()
+            operands = (*problem.q_and_k(qkv), *problem.weights[rank], 1e-6)
+            return describe_qk_norm(*operands, self.ranks), qkv, operands, ()
+        if problem.params:
+            params = problem.params[rank]
+            own = {n: t.clone() for n, t in vars(params).items() if isinstance(t, torch.Tensor)}
+            params = replace(params, **own)  # a rank's rows of a ragged tensor are not aligned
+            fused = describe_fused(case.op, x, params, rank, self.ranks)
+            out = allocate(fused, params)
+            for tensor in _tensors(out):
+                tensor.untyped_storage().fill_(0x7F)
+            return fused.call, out if params.fusion_op else out.reduced, (x, params), (out,)
+        details = {"all_reduce": "SUM", "all_gather": case.dim, "all_gather_into_tensor": 0}
+        detail = details.get(case.op, problem.counts)
+        call, shape = describe(case.op, tuple(x.shape), x.dtype, detail, rank, self.ranks)
+        out = x.new_empty(shape)
+        out.untyped_storage().fill_(0x7F)
+        return call, out, (x,), (out,)

@@ -1,0 +1,138 @@
+"""The simulator catches planted faults, and the kernels survive the real ones."""
+
+import shutil
+
+import pytest
+import torch
+
+from commkit.kernels.kernel import csrc
+from commkit.memory import workspace
+from commkit.testing.cases import Case, Problem
+from sim.simulator import SimulationError, Simulator
+
+SMALL, LONG = Case("all_reduce", (1024,)), Case("all_reduce", (150_000,))
+FROM_ONE_RANK = Case("token_all_gather", (1, 512), counts=(1, 0))
+
+PLANTED = {
+    "a missing release": (
+        "core/lane.cuh",
+        ("announce<true>(&Control::entered)", "announce<false>(&Control::entered)"),
+        [LONG],
+    ),
+    "a poll of only the first word": (
+        "transport/mailbox.cuh",
+        ("return top_word(p) == kEmpty;", "return p.word[0] == kEmpty;"),
+        [SMALL],
+    ),
+    "a slot reused one call early": (
+        "core/lane.cuh",
+        ("step_ - kStep, seen", "step_ - 2 * kStep, seen"),
+        [FROM_ONE_RANK] * 8,
+    ),
+    "an epoch that breaks on wrapping": (
+        "core/fault.cuh",
+        ("static_cast<i32>(counter - target) < 0", "counter < target"),
+        [FROM_ONE_RANK] * 8,
+    ),
+    "a store past the end": (
+        "core/tile.cuh",
+        ("if (column >= width) return;", ""),
+        [Case("all_reduce", (1000,))],
+    ),
+    "an ordinary store to a multicast address": (
+        "transport/multicast.cuh",
+        ("multicast_store(lane.mailbox", "store_relaxed(lane.mailbox"),
+        [SMALL],
+    ),
+}
+
+
+def run_seeds(cases, **options):
+    for seed in range(6):
+        sim = Simulator(2, seed, sms=1, step=2**32 - 6, **options)
+        for case in cases:
+            sim.queue(case)
+        sim.run()
+
+
+@pytest.mark.parametrize("fault", PLANTED)
+def test_a_planted_fault_is_caught(fault, tmp_path):
+    header, (right, wrong), cases = PLANTED[fault]
+    multicast = "multicast" in fault
+    run_seeds(cases, multicast=multicast)
+
+    headers = shutil.copytree(csrc(), tmp_path / "csrc")
+    text = (headers / header).read_text()
+    assert text.count(right) == 1
+    (headers / header).write_text(text.replace(right, wrong))
+    with pytest.raises(SimulationError, match=r"seed \d"):
+        run_seeds(cases, multicast=multicast, headers=headers)
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "multicast"),
+    [("one_shot", False), ("two_shot", False), ("direct", False), ("in_switch", True)],
+)
+def test_an_absent_rank_is_named_and_results_are_poisoned(algorithm, multicast):
+    sim = Simulator(4, 1, timeout=True, multicast=multicast)
+    sim.queue(SMALL, algorithm)
+    sim.run()
+    failed = [sim.queue(SMALL, algorithm, ranks=(0, 1, 3)) for _ in range(2)]
+    sim.run(check=False)
+    for rank in (0, 1, 3):
+        report = sim.reports[rank]
+        assert (report.fault & 0xFF, report.sequence) == (workspace.TIMEOUT, 2)
+        assert report.missing_ranks(4) == [2]
+        assert all(queued.results[rank].isnan().all() for queued in failed)
+
+    late = sim.queue(SMALL, algorithm, ranks=(2,))
+    sim.run(check=False)
+    assert sim.reports[2].missing_ranks(4) == [2]
+    assert late.results[2].isnan().all()
+
+
+def test_two_ops_in_flight_are_an_error_on_every_rank():
+    for seed in range(8):
+        sim = Simulator(2, seed, timeout=True)
+        both = [sim.queue(SMALL, stream=stream, ticket=stream + 1) for stream in (0, 1)]
+        sim.run(check=False)
+        for rank, report in enumerate(sim.reports):
+            if report.fault:
+                assert report.fault & 0xFF == workspace.OVERLAP
+            else:
+                for queued in both:
+                    queued.problem.check(rank, queued.results[rank])
+
+
+def test_mismatched_calls_stay_inside_their_buffers():
+    sim = Simulator(2, 1, timeout=True)
+    sim.queue(Case("all_reduce", (9000,)), "two_shot", ranks=(0,))
+    sim.queue(Case("all_gather", (3, 100)), ranks=(1,))
+    sim.run(check=False)
+    assert sim.reports[0].fault & 0xFF == workspace.TIMEOUT
+
+
+def test_no_bit_pattern_is_taken_for_a_signal():
+    patterns = torch.arange(2**16).to(torch.int16).view(torch.bfloat16)
+    patterns = torch.cat([patterns, patterns[-8:].repeat_interleave(2), patterns[-2:].repeat(4)])
+    gather, total = (
+        Problem(Case(op, patterns.shape), 2, "cpu") for op in ("all_gather", "all_reduce")
+    )
+    for problem in (gather, total):
+        problem.inputs[0].copy_(patterns)
+        problem.inputs[1].zero_()
+    sim = Simulator(2, 1)
+    sim.queue(None, problem=gather)
+    sim.run()
+    summed = sim.queue(None, "two_shot", problem=total)
+    sim.run(check=False)
+    torch.testing.assert_close(summed.results[1], patterns, rtol=0, atol=0, equal_nan=True)
+
+
+def test_an_expert_index_past_the_end_is_never_read():
+    problem = Problem(Case("fused_all_reduce", (3, 64), moe="finalize"), 2, "cpu")
+    problem.params[0].moe.indices[1, 0] = 12
+    sim = Simulator(2, 1)
+    queued = sim.queue(None, problem=problem)
+    sim.run(check=False)
+    assert queued.results[1].norm.isnan().all(1).tolist() == [False, True, False]

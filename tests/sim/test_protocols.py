@@ -1,0 +1,179 @@
+import pytest
+import torch
+from hypothesis import HealthCheck, Phase, given, seed, settings
+from hypothesis import strategies as st
+
+from commkit import NVFP4, FP8PerGroup, FP8PerToken, FP8Static, ScaleLayout
+from commkit.testing.cases import Case, Problem, require_same_bits
+from commkit.testing.conformance import fused_cases
+from sim.simulator import Simulator
+
+NORM = "fused_all_reduce"
+QUANTISERS = [
+    None,
+    FP8Static(0.01),
+    FP8PerToken(),
+    FP8PerGroup(64),
+    FP8PerGroup(128, power_of_two=True, column_major=True),
+    *(NVFP4(scale, layout) for scale, layout in zip((90.0, -7.0, 1e-3), ScaleLayout, strict=True)),
+]
+
+
+@st.composite
+def plain_calls(draw, ranks, dtype):
+    op = draw(
+        st.sampled_from(
+            ["all_reduce"] * 3
+            + ["all_gather", "all_to_all_single", "token_all_gather", "token_reduce_scatter"]
+        )
+    )
+    width = draw(st.sampled_from([1, 8, 64, 1032, 2500]))
+    if op.startswith("token_"):
+        counts = tuple(
+            draw(st.lists(st.sampled_from([0, 0, 1, 3, 9]), min_size=ranks, max_size=ranks))
+        )
+        return Case(op, (sum(counts), width), dtype, counts), "one_shot"
+    rows = (
+        ranks if op == "all_to_all_single" else draw(st.sampled_from([0, 1, ranks - 1, ranks + 1]))
+    )
+    algorithms = ["one_shot", "two_shot", "direct"] if op == "all_reduce" else ["one_shot"]
+    return Case(op, (rows, width), dtype), draw(st.sampled_from(algorithms))
+
+
+@st.composite
+def fused_calls(draw, ranks, dtype):
+    op = draw(st.sampled_from([NORM, NORM, "fused_reduce_scatter", "fused_all_gather"]))
+    quant = draw(st.sampled_from(QUANTISERS))
+    shape = (
+        draw(st.sampled_from([1, ranks - 1, ranks + 1, 11])),
+        draw(st.sampled_from([384, 1152])),
+    )
+    if op == "fused_all_gather":
+        return Case(op, shape, dtype, widths=(256, 72), quant=quant), "one_shot"
+    options = {
+        "keep_reduced": draw(st.booleans()),
+        "weight_bias": draw(st.sampled_from([0.0, 1.0])),
+    }
+    options["residual_reduce_scattered"] = op == NORM and draw(st.booleans())
+    moe, add_in = draw(st.sampled_from([None, "reduce", "finalize"])), draw(st.booleans())
+    case = Case(op, shape, dtype, quant=quant, moe=moe, add_in=add_in, options=options)
+    return case, draw(st.sampled_from(["one_shot", "two_shot"]))
+
+
+@pytest.mark.parametrize("ranks", range(2, 9))
+def test_generated_sequences_equal_the_reference(ranks, pytestconfig):
+    dtype = [torch.bfloat16, torch.float16, torch.float32][ranks % 3]
+    scale = pytestconfig.getoption("--sim-scale")
+    calls = plain_calls(ranks, dtype) | fused_calls(ranks, dtype)
+
+    @seed(ranks * scale)
+    @settings(
+        max_examples=7 * scale,
+        deadline=None,
+        database=None,
+        suppress_health_check=list(HealthCheck),
+        phases=[Phase.generate],
+    )
+    @given(
+        st.lists(calls, min_size=4, max_size=8),
+        st.integers(0, 2**31),
+        st.sampled_from([0, 2**31 - 4, 2**32 - 4]),
+        st.integers(1, 3),
+    )
+    def run(sequence, schedule, step, residency):
+        sim = Simulator(ranks, schedule, step=step, residency=residency, sms=1 + schedule % 4)
+        for case, algorithm in sequence:
+            sim.queue(case, algorithm)
+        sim.run()
+
+    run()
+
+
+def with_kernels(cases):
+    return [case for case in cases if case.widths not in ((50, 21), (21, 7))]
+
+
+@pytest.mark.parametrize(("ranks", "algorithm"), [(2, "one_shot"), (3, "two_shot")])
+def test_every_fusion(ranks, algorithm):
+    sim = Simulator(ranks, 1)
+    for case in with_kernels(fused_cases(ranks)):
+        sim.queue(case, algorithm)
+    sim.queue(Case("fused_parallel_qknorm", (70, 48), torch.float32, widths=(28, 7)))
+    sim.run()
+
+
+@pytest.mark.parametrize("ranks", [2, 5])
+def test_messages_of_many_steps_with_one_block_resident(ranks):
+    sim = Simulator(ranks, 2, sms=1, residency=1)
+    for algorithm in ("one_shot", "two_shot"):
+        sim.queue(Case("all_reduce", (100_003,)), algorithm)
+    sim.queue(Case("token_all_gather", (30, 2056), counts=(30, *[0] * (ranks - 1))))
+    sim.run()
+
+
+@pytest.mark.parametrize(("ranks", "hidden"), [(2, 2048), (8, 1032), (16, 520)])
+@pytest.mark.parametrize("algorithm", ["one_shot", "in_switch"])
+def test_multicast(ranks, hidden, algorithm):
+    sim = Simulator(ranks, 3, multicast=True)
+    for tokens in (1, 4, 15, 27, 11, 24) if ranks < 16 else (1, 4, 15):
+        sim.queue(Case(NORM, (tokens, hidden)), algorithm)
+    sim.queue(Case("all_reduce", (3001,)), algorithm)
+    sim.run()
+
+
+def test_multicast_gathers_and_fusions():
+    sim = Simulator(4, 4, multicast=True)
+    for case in [Case("all_gather", (3, 100)), *with_kernels(fused_cases(4))]:
+        sim.queue(case, "in_switch")
+    sim.queue(Case("token_all_gather", (4, 1032), counts=(3, 0, 0, 1)))
+    sim.run()
+
+
+def test_multicast_on_72_ranks():
+    sim = Simulator(72, 5, multicast=True)
+    for algorithm in ("one_shot", "in_switch"):
+        sim.queue(Case(NORM, (2, 256)), algorithm)
+    sim.queue(Case("all_gather", (2, 16)))
+    sim.run()
+
+
+def test_a_token_has_the_same_bits_under_every_launch_shape():
+    batch = Problem(Case(NORM, (9, 2048), torch.float32), 2, "cpu")
+    alone = Problem(Case(NORM, (1, 2048), torch.float32), 2, "cpu")
+    for rank in range(2):
+        alone.inputs[rank].copy_(batch.inputs[rank][:1])
+    alone.params[0].residual.copy_(batch.params[0].residual[:1])
+    alone.params[0].norm_weight.copy_(batch.params[0].norm_weight)
+    sim = Simulator(2, 6, sms=4)
+    runs = [sim.queue(None, a, problem=p) for p in (batch, alone) for a in ("one_shot", "two_shot")]
+    sim.run()
+    assert len({run.plan.kernel.shape for run in runs}) > 2
+    assert any(run.plan.kernel.shape.cluster > 1 for run in runs)
+    for run in runs:
+        require_same_bits("norm", run.results[1].norm[0], runs[0].results[0].norm[0])
+
+
+@pytest.mark.parametrize("ranks", [2, 3, 8])
+def test_bytes_and_trips(ranks):
+    case, nbytes = Case("all_reduce", (ranks * 2048,)), ranks * 4096
+    sim = Simulator(ranks, 7, sms=8)
+    halved = 2 * (ranks - 1) * nbytes / ranks
+    expected = [
+        (sim.queue(case, "one_shot"), 1, (ranks - 1) * nbytes),
+        (sim.queue(case, "two_shot"), 2, halved),
+        (sim.queue(Case(NORM, (ranks, 2048)), "two_shot"), 2, halved),
+        (sim.queue(Case("reduce_scatter", case.shape)), 1, halved / 2),
+        (sim.queue(case, "direct"), 1, halved),  # what it reads from peers counts too
+    ]
+    sim.run()
+    for queued, trips, sent in expected:
+        counts = queued.counts.values()
+        assert {c.trips for c in counts} == {trips}, queued.plan.kernel
+        assert sent <= sum(c.sent_bytes for c in counts) / ranks <= 1.01 * sent
+
+
+def test_uneven_counts_send_no_padding():
+    sim = Simulator(4, 8)
+    queued = sim.queue(Case("token_reduce_scatter", (9, 1024), counts=(8, 1, 0, 0)))
+    sim.run()
+    assert [c.sent_bytes // 2048 for c in queued.counts.values()] == [1, 8, 9, 9]
