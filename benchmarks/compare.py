@@ -38,12 +38,16 @@ OPS = (
 )
 HANG_SECONDS = 8.0
 COMPILE_SECONDS = 900.0
-SHARED_GPU_ENV = {
-    "TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES": "1",
-    "NCCL_MULTI_RANK_GPU_ENABLE": "1",
-}
 
 _prepared: dict[str, Any] = {}
+
+
+def shared_gpu_env(ranks: int) -> dict[str, str]:
+    """What the peers need to run with ranks that share a GPU."""
+    if torch.cuda.device_count() >= ranks:
+        return {}
+    env = {"TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES": "1", "NCCL_MULTI_RANK_GPU_ENABLE": "1"}
+    return env | {"NCCL_MAX_CTAS": "8"} if ranks > 2 else env
 
 
 def case_of(cell: Cell) -> Case:
@@ -170,12 +174,7 @@ def main() -> None:
     hung: set[object] = set()
     for size in args.ranks:
         shared = torch.cuda.device_count() < size
-        env = (
-            (SHARED_GPU_ENV | {"NCCL_MAX_CTAS": "8"} if size > 2 else SHARED_GPU_ENV)
-            if shared
-            else {}
-        )
-        with Ranks(size, env=env) as ranks:
+        with Ranks(size, env=shared_gpu_env(size)) as ranks:
             versions = ranks.run(describe)[0]
             for op, hidden, tokens in itertools.product(args.ops, args.hidden, args.tokens):
                 if op.startswith(("token_", "all_to")) and tokens % size:

@@ -48,8 +48,6 @@ class Config:
     cache_dir: Path
     tuning_file: Path | None
     host_id: str
-    vllm: bool
-    sglang: bool
 
     def preference(self, op: str) -> tuple[str, tuple[str, ...]]:
         """The variable that governs `op`, and the providers that it lists."""
@@ -78,7 +76,7 @@ class _Environment:
     """Remembers which names were asked for, so that any other is known to be a slip."""
 
     def __init__(self) -> None:
-        self.known: list[str] = []
+        self.known = ["COMMKIT_VLLM", "COMMKIT_SGLANG"]  # the plug-ins read their own
 
     def text(self, name: str) -> str:
         self.known.append(name)
@@ -130,6 +128,10 @@ def _set_log_level(level: str) -> None:
         log.addHandler(handler)
 
 
+def read_flag(name: str) -> bool:
+    return _Environment().flag(name)
+
+
 def read_config() -> Config:
     env = _Environment()
     if level := env.choice("COMMKIT_LOG", _LOG_LEVELS, ""):
@@ -152,8 +154,6 @@ def read_config() -> Config:
         cache_dir=env.path("COMMKIT_CACHE_DIR") or user_cache / "commkit",
         tuning_file=env.path("COMMKIT_TUNING_FILE"),
         host_id=env.text("COMMKIT_HOST_ID") or socket.gethostname(),
-        vllm=env.flag("COMMKIT_VLLM"),
-        sglang=env.flag("COMMKIT_SGLANG"),
     )
     env.warn_of_unknown_names()
     return config

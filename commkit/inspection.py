@@ -61,8 +61,22 @@ def explain(
         raise TypeError(f"dtype must be a torch.dtype, not {dtype!r}")
     shape = tuple(torch.empty(shape, device="meta").shape)
     member, backend = identify(group), check_backend(backend)
-    rank, ranks = member.rank, len(member.ranks)
+    details = (dim, reduce_op, scattered_num_tokens, fusion_params)
+    call = call_of(op, shape, dtype, member.rank, len(member.ranks), *details)
+    return router_of(join(member, resolve_device(device))).explain(call, backend)
 
+
+def call_of(
+    op: str,
+    shape: tuple[int, ...],
+    dtype: torch.dtype,
+    rank: int,
+    ranks: int,
+    dim: int = -1,
+    reduce_op: Any = dist.ReduceOp.SUM,
+    scattered_num_tokens: Sequence[int] | None = None,
+    fusion_params: FusionParams | None = None,
+) -> Call:
     if fusion_params is not None and not op.startswith("fused_"):
         raise ValueError(f"fusion_params has no meaning in {op}")
     if op == "fused_parallel_qknorm":
@@ -79,7 +93,7 @@ def explain(
         elif op.startswith("token_") and shape:
             detail = split_evenly(shape[0] * (ranks if op == "token_all_gather" else 1), ranks)
         call = describe(op, shape, dtype, detail, rank, ranks)[0]
-    return router_of(join(member, resolve_device(device))).explain(call, backend)
+    return call
 
 
 def _fuses(op: str, params: FusionParams) -> bool:

@@ -13,7 +13,7 @@ from commkit.group.group import refuse_during_capture
 from commkit.group.membership import (
     GroupLike,
     abandon_all,
-    close_all,
+    close_groups,
     identify,
     join,
     live_groups,
@@ -106,7 +106,7 @@ def resume() -> None:
 def shutdown() -> None:
     """Frees everything, without waiting for any peer. A later call starts afresh."""
     eager.forget_routes()
-    close_all()
+    close_groups()
 
 
 atexit.register(abandon_all)

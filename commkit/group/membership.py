@@ -1,5 +1,6 @@
 """From a caller's `group` argument to the Group that serves it."""
 
+import contextlib
 import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -92,13 +93,13 @@ def resolve_device(device: torch.device | str | None = None) -> torch.device:
     return device
 
 
-def close_all() -> None:
-    while _groups:
-        _, group = _groups.popitem()
-        try:
-            group.wait_for_device()
-        finally:
-            group.close()
+def close_groups(identity: object = None) -> None:
+    """Those of one identity, or all. One that fails to close does not keep the others open."""
+    with contextlib.ExitStack() as last_first:
+        for key in [key for key in _groups if identity in (None, key[0])]:
+            group = _groups.pop(key)
+            last_first.callback(group.close)
+            last_first.callback(group.wait_for_device)
 
 
 def abandon_all() -> None:
@@ -111,5 +112,5 @@ def _forget_destroyed_world() -> None:
     global _world
     if _world is not current_world():
         if _world is not None:
-            close_all()
+            close_groups()
         _world = current_world()

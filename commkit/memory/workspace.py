@@ -29,8 +29,12 @@ class Report(ctypes.Structure):
         return [rank for rank in range(size) if self.missing[rank // 32] >> rank % 32 & 1]
 
 
+def whole_pages(megabytes: int) -> int:
+    return megabytes // 2 * 2 << 20  # the driver allocates in units of 2 MiB
+
+
 def workspace_bytes(group: Group) -> int:
-    return group.config.workspace_mb // 2 * 2 << 20  # the driver allocates in units of 2 MiB
+    return whole_pages(group.config.workspace_mb)
 
 
 class Workspace(Resource):

@@ -51,7 +51,9 @@ class Problem:
         any_order: bool = False,
     ) -> None:
         self.case, self.ranks, self._any_order = case, ranks, any_order
-        self._generator = torch.Generator(device).manual_seed(seed)
+        self._device = torch.device(device)  # "meta" gives the shapes alone
+        has_values = self._device.type != "meta"
+        self._generator = torch.Generator(device if has_values else "cpu").manual_seed(seed)
         self._fills: list[Callable[[], object]] = []
         self.counts = case.counts or split_evenly(case.shape[0] if case.shape else 0, ranks)
         shapes = [case.shape] * ranks
@@ -63,7 +65,8 @@ class Problem:
         ]
         self.weights = [[self._normal((width,)) for width in case.widths] for _ in range(ranks)]
         self.params = self._fusion_params() if case.op in _FUSION_OPS else []
-        self.refresh()
+        if has_values:
+            self.refresh()
 
     def refresh(self) -> None:
         """Fresh values in the same tensors, as a replayed graph needs."""
@@ -71,7 +74,7 @@ class Problem:
             fill()
 
     def _new(self, shape: tuple[int, ...], fill: Any, dtype: torch.dtype | None = None) -> Tensor:
-        tensor = torch.empty(shape, dtype=dtype or self.case.dtype, device=self._generator.device)
+        tensor = torch.empty(shape, dtype=dtype or self.case.dtype, device=self._device)
         self._fills.append(lambda: fill(tensor))
         return tensor
 

@@ -1,0 +1,125 @@
+"""A decode step of Llama-3-8B's layers, with random weights, under three comm layers.
+
+python benchmarks/decode.py
+"""
+
+import argparse
+import functools
+import sys
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from compare import shared_gpu_env
+from libraries import flashinfer_workspace, nccl_group
+from torch import Tensor
+from torch.nn import functional
+
+from commkit.cli.timing import time_graph
+from commkit.cli.world import hardware
+from commkit.testing import Ranks
+
+sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "examples"))
+from tp_llama import ShardedLlama
+
+CONTEXT = 128
+
+
+class WithNccl(ShardedLlama):
+    def reduce_and_norm(self, x: Tensor, residual: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+        dist.all_reduce(x, group=nccl_group())
+        residual = x + residual
+        return functional.rms_norm(residual, weight.shape, weight, self.eps), residual
+
+    def gather(self, logits: Tensor) -> Tensor:
+        stacked = logits.new_empty((dist.get_world_size(), *logits.shape))
+        dist.all_gather_into_tensor(stacked, logits, nccl_group())
+        return stacked.transpose(0, 1).flatten(1)
+
+
+class WithFlashInfer(WithNccl):
+    """FlashInfer has no gather, so the logits go through NCCL, as in vLLM."""
+
+    one_shot = True
+
+    def reduce_and_norm(self, x: Tensor, residual: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+        from flashinfer import comm
+
+        norm, summed = torch.empty_like(x), torch.empty_like(x)
+        comm.allreduce_fusion(
+            x.flatten(0, 1),
+            flashinfer_workspace(x.dtype),
+            comm.AllReduceFusionPattern.kARResidualRMSNorm,
+            launch_with_pdl=True,
+            residual_in=residual,
+            residual_out=summed,
+            norm_out=norm,
+            rms_gamma=weight,
+            rms_eps=self.eps,
+            use_oneshot=self.one_shot or len(x) <= dist.get_world_size(),
+            fp32_acc=True,
+        )
+        return norm, summed
+
+
+class WithFlashInferTwoShot(WithFlashInfer):
+    one_shot = False
+
+
+LAYERS = {
+    "commkit": [ShardedLlama],
+    "FlashInfer": [WithFlashInfer, WithFlashInferTwoShot],
+    "NCCL + norm": [WithNccl],
+}
+
+
+@functools.cache
+def random_llama(layers: int) -> Any:
+    from transformers import AutoModelForCausalLM, LlamaConfig
+
+    config = LlamaConfig(
+        hidden_size=4096,
+        intermediate_size=14336,
+        num_attention_heads=32,
+        num_key_value_heads=8,
+        num_hidden_layers=layers,
+        vocab_size=128256,
+    )
+    torch.manual_seed(0)
+    with torch.device("cuda"):
+        return AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+
+
+@torch.no_grad()
+def step_us(library: str, batch: int, layers: int) -> float:
+    whole, times = random_llama(layers), []
+    tokens = torch.arange(batch, device="cuda")[:, None]
+    position = torch.zeros(1, dtype=torch.int64, device="cuda")
+    expected = whole(tokens).logits[:, -1].float()
+    for layer in LAYERS[library]:
+        model = layer(whole, "cuda", batch, CONTEXT)
+        if not (model(tokens, position) - expected).norm() < 0.05 * expected.norm():
+            raise AssertionError(f"{library}'s logits differ from the unsharded model's")
+        times.append(time_graph(functools.partial(model, tokens, position), 15, calls=2).us)
+    return min(times)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--ranks", nargs="+", type=int, default=[2, 4])
+    parser.add_argument("--layers", type=int, default=8)
+    args = parser.parse_args()
+    for size in args.ranks:
+        with Ranks(size, device="cuda", env=shared_gpu_env(size)) as ranks:
+            print(f"{args.layers} layers, {ranks.run(hardware)[0]}; microseconds a step")
+            for batch in (1, 32):
+                times = (
+                    f"{name} {ranks.run(step_us, name, batch, args.layers)[0]:.0f}"
+                    for name in LAYERS
+                )
+                print(f"  batch {batch}: {', '.join(times)}", flush=True)
+
+
+if __name__ == "__main__":
+    main()

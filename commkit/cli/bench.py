@@ -1,0 +1,88 @@
+"""Check and time an op over message sizes, beside torch.distributed."""
+
+import argparse
+import importlib.util
+import json
+from pathlib import Path
+from typing import Any
+
+from tqdm import tqdm
+
+from commkit.cli import options, workloads
+from commkit.cli.world import hardware, open_world
+from commkit.config import OPS
+from commkit.selection.router import check_backend
+
+_COLUMNS = "{:>7} {:>11}  {:<20} {:>10} {:>11} {:>10} {:>9}  {}"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    help = f"one of {', '.join(OPS)} (default: all_reduce)"
+    parser.add_argument("--op", choices=OPS, default="all_reduce", metavar="OP", help=help)
+    options.add_sweep(parser)
+    parser.add_argument("--backend", help="a provider, or provider:algorithm (default: automatic)")
+    parser.add_argument("--json", type=options.output_path, metavar="FILE", help="write the rows")
+    parser.add_argument("--plot", type=options.output_path, metavar="FILE", help="draw them")
+
+
+def run(args: argparse.Namespace) -> int:
+    check_backend(args.backend)
+    if args.plot and not importlib.util.find_spec("matplotlib"):
+        raise ValueError("--plot needs matplotlib; install commkit[plot]")
+    rows = []
+    with open_world(args.ranks) as world:
+        machine, baseline = world.run(hardware), world.run(workloads.baseline_name)
+        for tokens in tqdm(
+            world.tokens(args.tokens), args.op, leave=False, disable=not world.speaks
+        ):
+            case = workloads.case_for(
+                args.op, tokens, args.hidden, options.DTYPES[args.dtype], world.size
+            )
+            row = {"op": args.op, "ranks": world.size, "tokens": tokens, "hidden": args.hidden}
+            row |= {"dtype": args.dtype, **world.run(workloads.measure, case, args.backend)}
+            rows.append(
+                row | {"torch_us": world.run(workloads.measure_torch, case), "hardware": machine}
+            )
+    if world.speaks:
+        title = f"{args.op}, {args.dtype}, hidden {args.hidden}: {machine}"
+        _print_table(f"{title}; torch.distributed on {baseline}", rows)
+        if args.json:
+            args.json.write_text(json.dumps(rows, indent=1) + "\n")
+        if args.plot:
+            _plot(title, rows, args.plot)
+    return 0 if all(row["correct"] for row in rows) else 1
+
+
+def _print_table(title: str, rows: list[dict[str, Any]]) -> None:
+    print(title)
+    print(
+        _COLUMNS.format(
+            "tokens", "bytes", "provider", "us", "busbw GB/s", "torch us", "speed-up", "result"
+        )
+    )
+    for row in rows:
+        print(
+            _COLUMNS.format(
+                row["tokens"],
+                f"{row['bytes']:,}",
+                f"{row['backend']}:{row['algorithm']}",
+                f"{row['us']:.1f}",
+                "-" if row["busbw_gbps"] is None else f"{row['busbw_gbps']:.2f}",
+                f"{row['torch_us']:.1f}",
+                f"{row['torch_us'] / row['us']:.2f}x",
+                "correct" if row["correct"] else "WRONG",
+            )
+        )
+
+
+def _plot(title: str, rows: list[dict[str, Any]], path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(layout="constrained")
+    axes = figure.subplots()
+    for label, key in (("commkit", "us"), ("torch.distributed", "torch_us")):
+        axes.loglog([row["tokens"] for row in rows], [row[key] for row in rows], "o-", label=label)
+    axes.set(xlabel="tokens", ylabel="µs")
+    axes.set_title(title, wrap=True)
+    axes.legend()
+    figure.savefig(path)

@@ -1,0 +1,74 @@
+"""Measure every provider and algorithm on this machine, for COMMKIT_TUNING_FILE."""
+
+import argparse
+import itertools
+import os
+from typing import Any
+
+from tqdm import tqdm
+
+from commkit.cli import options, workloads
+from commkit.cli.world import open_world, world_group
+from commkit.config import OPS, read_config
+from commkit.errors import CommError
+from commkit.selection import tuning
+from commkit.selection.router import router_of
+from commkit.testing.cases import Case, Problem
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "-o",
+        "--output",
+        type=options.output_path,
+        metavar="FILE",
+        help="default: COMMKIT_TUNING_FILE, or commkit-tuning.json; other tables in it are kept",
+    )
+    parser.add_argument(
+        "--op", nargs="+", choices=OPS, default=OPS, metavar="OP", help="default: all"
+    )
+    options.add_sweep(parser)
+
+
+def _topology() -> str:
+    return str(world_group().topology)
+
+
+def _measure_all(case: Case) -> list[dict[str, Any]]:
+    group = world_group()
+    router, rows = router_of(group), []
+    call = workloads.call_for(Problem(case, group.size, "meta"))
+    for name in router.available():
+        for option in router.options(call, name):
+            if option.refusal or option.us is None or not router.set_up(name):
+                continue
+            result = workloads.measure(case, option.label)
+            if not result["correct"]:
+                raise CommError(f"{option.label} gave a wrong result for {case}")
+            us = round(result["us"], 3)
+            rows.append({"op": case.op, "backend": option.label, "bytes": call.nbytes, "us": us})
+    return rows
+
+
+def run(args: argparse.Namespace) -> int:
+    configured = read_config().tuning_file
+    path = args.output or options.output_path(str(configured or "commkit-tuning.json"))
+    if path.exists():
+        tuning.read_tables(path)  # refuse before measuring, and never overwrite what is not ours
+    os.environ.pop("COMMKIT_TUNING_FILE", None)  # it may not exist yet
+    with open_world(args.ranks) as world:
+        topology, dtype = world.run(_topology), options.DTYPES[args.dtype]
+        # The crossovers lie between a sweep's usual sizes.
+        tokens = args.tokens or ([1 << n for n in range(12)] if world.on_gpu else [1, 8, 64])
+        cases = {
+            (op, case.shape): case
+            for op, count in itertools.product(args.op, tokens)
+            for case in [workloads.case_for(op, count, args.hidden, dtype, world.size)]
+        }
+        progress = tqdm(cases.values(), "tuning", leave=False, disable=not world.speaks)
+        rows = [row for case in progress for row in world.run(_measure_all, case)]
+    if world.speaks:
+        tuning.store(path, topology, rows)
+        print(f"Wrote {len(rows)} timings for {topology}. To use them, on every rank:")
+        print(f"export COMMKIT_TUNING_FILE={path.resolve()}")
+    return 0
