@@ -1,6 +1,7 @@
 """For functions that run inside the ranks."""
 
 import contextlib
+import itertools
 import os
 from unittest import mock
 
@@ -48,3 +49,15 @@ def captured(function):
     with torch.cuda.graph(graph):
         result = function()
     return graph, result
+
+
+_bare_groups = itertools.count()
+
+
+def bare_group():
+    """As vLLM makes them: outside torch's registry, gloo only. Its ranks run backwards."""
+    store = dist.PrefixStore(f"bare/{next(_bare_groups)}", dist.group.WORLD.get_group_store())
+    own, gloo = size() - 1 - rank(), dist.ProcessGroup.BackendType.GLOO
+    group = dist.ProcessGroup(store, own, size())
+    group._register_backend(torch.device("cpu"), gloo, dist.ProcessGroupGloo(store, own, size()))
+    return group

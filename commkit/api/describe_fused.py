@@ -1,6 +1,7 @@
 """Checks the arguments of the fused ops, and allocates their results. Nothing here sends."""
 
 import math
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from numbers import Real
@@ -51,7 +52,7 @@ _USED = {
     FusionOp.AG_DUAL_RMS_NORM: _NORM | {"norm_weight_2", "eps_2"},
 }
 _UNUSED = {
-    op: [(f.name, f.default) for f in fields(FusionParams)[1:] if f.name not in used]
+    int(op): [(f.name, f.default) for f in fields(FusionParams)[1:] if f.name not in used]
     for op, used in _USED.items()
 }
 
@@ -69,10 +70,12 @@ def check_fusion(op: str, params: object) -> None:
     if not isinstance(params, FusionParams):
         raise TypeError(f"fusion_params must be a FusionParams, not {type(params).__name__}")
     kind, own = _OPS[op]
-    if params.fusion_op not in (FusionOp.NONE, own):
-        given = getattr(params.fusion_op, "name", params.fusion_op)
-        raise ValueError(f"{op} takes fusion_op NONE or {own.name}, not {given}")
-    for name, default in _UNUSED[params.fusion_op]:
+    given = params.fusion_op
+    fusion_op = operator.index(given.value if isinstance(given, FusionOp) else given)
+    if fusion_op not in (0, operator.index(own.value)):
+        shown = given.name if isinstance(given, FusionOp) else fusion_op
+        raise ValueError(f"{op} takes fusion_op NONE or {own.name}, not {shown}")
+    for name, default in _UNUSED[fusion_op]:
         value = getattr(params, name)
         if value is not default and (default is None or value != default):
             raise ValueError(

@@ -4,11 +4,11 @@ They are ordered effects: Inductor would drop an op whose result has no rows, an
 skip its part. Rank and size are arguments, so that ranks never share a cached graph.
 """
 
+import operator
 from dataclasses import fields
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 from torch._library.effects import EffectType
 
@@ -28,7 +28,7 @@ from commkit.fusion import (
     ScaleLayout,
 )
 from commkit.group.membership import GroupLike, identify
-from commkit.selection.router import BackendLike, check_backend
+from commkit.selection.router import BackendLike
 
 _OUTPUTS = tuple(field.name for field in fields(FusedOutput))
 _objects: list[object] = []  # process groups and providers, which a graph can hold only by number
@@ -40,31 +40,34 @@ def _constant(function: Any) -> Any:
     return function
 
 
-def _number(value: object) -> str:
+@_constant
+def _number(value: object, identity: int) -> str:
+    """Asking for `identity` makes Dynamo guard on the object."""
+    value = getattr(value, "real_obj", value)  # newer releases pass a stand-in
     if not any(value is known for known in _objects):
         _objects.append(value)
     return f"#{next(i for i, known in enumerate(_objects) if known is value)}"
 
 
 @_constant
-def _place(*group: Any) -> tuple[str, int, int]:
-    member = identify(group[0] if len(group) == 1 and not isinstance(group[0], int) else group)
-    by_number = isinstance(member.identity, dist.ProcessGroup)
-    name = _number(member.identity) if by_number else ",".join(map(str, member.ranks))
-    return name, member.rank, len(member.ranks)
+def _place(name: str | None, *ranks: int) -> tuple[str, int, int]:
+    member = identify(_group(name) if name else None if name is None else ranks)
+    return name or ",".join(map(str, member.ranks)), member.rank, len(member.ranks)
 
 
-def place(group: GroupLike) -> tuple[str, int, int]:
+def place(group: GroupLike) -> Any:
     """The group's name in a graph, this rank within it, and its size."""
     if isinstance(group, tuple | list | range):
-        return _place(*[rank.__index__() for rank in group])  # type: ignore[no-any-return]
-    return _place(group)  # type: ignore[no-any-return]
+        return _place("", *[operator.index(rank) for rank in group])
+    return _place(None if group is None else _number(group, id(group)))
 
 
-@_constant
-def _backend_name(backend: BackendLike) -> str:
-    backend = check_backend(backend)
-    return (backend or "auto") if isinstance(backend, str | None) else _number(backend)
+def _backend_name(backend: BackendLike) -> Any:
+    return (
+        backend or "auto"
+        if backend is None or isinstance(backend, str)
+        else _number(backend, id(backend))
+    )
 
 
 def _group(name: str) -> Any:

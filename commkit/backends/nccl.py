@@ -98,8 +98,9 @@ class NcclBackend(DistributedBackend):
     def estimate_us(self, call: Call, algorithm: str, group: Group) -> float | None:
         topology, link = group.topology, cost.link_of(group.topology)
         if topology.link == "network":
-            trips = 2 * (len(topology.hosts) - 1).bit_length()
-            trips += len(topology.hosts[0]) * cost.LINKS["nvswitch"].trip_us / link.trip_us
+            trips: float = 2 * (len(topology.hosts) - 1).bit_length()
+            hops_inside = 2 * (len(topology.hosts[0]) - 1)
+            trips += hops_inside * cost.LINKS["nvswitch"].trip_us / link.trip_us
             # Its rings cross between hosts on every GPU's adapter at once.
             rate = min(
                 len(topology.hosts[0]) * link.bytes_per_us, cost.LINKS["nvswitch"].bytes_per_us

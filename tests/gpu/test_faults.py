@@ -1,0 +1,311 @@
+"""The faults that are about the GPU. The simulator and the CPU tests have the rest."""
+
+import contextlib
+import itertools
+import logging
+import os
+import time
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+from helpers import captured, check, configured, full, rank, size
+
+import commkit
+from commkit.cli.world import world_group
+from commkit.memory import cuda
+from commkit.memory.workspace import Workspace, shared_workspace
+from commkit.testing import RankError, Ranks
+from commkit.testing.cases import Case, Problem, require_same_bits
+
+pytestmark = pytest.mark.gpu
+OURS = ("ipc:one_shot", "ipc:two_shot", "triton_rsag")
+
+
+def without_rank_1(backend, replay, exits):
+    """What ranks 0 and 2 see. Kernels are compiled first, so that only the wait is timed."""
+    commkit.all_reduce(x := full(1, 8192), backend=backend)
+    with configured(timeout=1.5):
+        commkit.all_reduce(x, backend=backend)
+        graph, out = captured(lambda: commkit.all_reduce(x, backend=backend))
+        graph.replay()
+        commkit.synchronize()
+        dist.barrier()
+        if rank() == 1:
+            return os._exit(0) if exits else time.sleep(2)
+        start = time.monotonic()
+        with mock.patch.object(logging.getLogger("commkit"), "error") as logged:
+            for _ in range(5):
+                if replay:
+                    graph.replay()
+                else:
+                    out = commkit.all_reduce(x, backend=backend)
+            torch.cuda.synchronize()
+            time.sleep(0.15)
+            assert "all_reduce, sequence number" in str(logged.call_args.args[1])
+        for call in (commkit.synchronize, lambda: commkit.all_reduce(x, backend=backend)):
+            with pytest.raises(commkit.CommTimeoutError) as caught:
+                call()
+            assert caught.value.missing_ranks == [1]
+        assert time.monotonic() - start < 1.5 + 2
+        assert out.isnan().all()
+    with configured():
+        return commkit.all_reduce(x, (0, 2))[0].item()
+
+
+def report_to(folder, *args):
+    (folder / str(rank())).write_text(str(without_rank_1(*args)))
+
+
+@pytest.mark.parametrize("backend", ["ipc:two_shot", "triton_rsag"])
+@pytest.mark.parametrize("replay", [False, True])
+def test_a_rank_that_stops_calling_is_named(gpu, backend, replay):
+    assert gpu(3).run(without_rank_1, backend, replay, False) == [2, None, 2]
+
+
+@pytest.mark.parametrize("backend", ["ipc:one_shot", "triton_rsag"])
+@pytest.mark.parametrize("replay", [False, True])
+def test_a_rank_that_exits_is_named(backend, replay, tmp_path, monkeypatch):
+    monkeypatch.setattr("commkit.testing.ranks._GRACE_SECONDS", 30)
+    with Ranks(3) as ranks, pytest.raises(RankError, match=r"^rank 1: the process ended$"):
+        ranks.run(report_to, tmp_path, backend, replay, True)
+    assert [(tmp_path / name).read_text() for name in "02"] == ["2.0"] * 2
+
+
+def nccl_without_rank_1():
+    os.environ["NCCL_HOSTID"] = str(rank())
+    with configured(timeout=6):
+        commkit.all_reduce(full(1), backend="nccl")
+        commkit.synchronize()
+        if rank() == 1:
+            return time.sleep(8)
+        with pytest.raises(commkit.CommTimeoutError, match="all_reduce on NCCL"):
+            commkit.all_reduce(full(1), backend="nccl")
+            commkit.synchronize()
+
+
+def test_nccl_has_the_deadline_too():
+    with Ranks(2) as ranks:
+        ranks.run(nccl_without_rank_1, timeout=60)
+
+
+def every_bit_pattern():
+    patterns = torch.arange(2**16, device="cuda").repeat_interleave(2).to(torch.int16)
+    patterns = torch.cat([patterns, patterns[1:-7]]).view(torch.bfloat16)
+    x = torch.zeros_like(patterns) if rank() else patterns
+    for backend in OURS:
+        require_same_bits(backend, commkit.all_gather(x, backend=backend)[: len(x)], patterns)
+        total = commkit.all_reduce(x, backend=backend)
+        torch.testing.assert_close(total, patterns, rtol=0, atol=0, equal_nan=True)
+
+
+def late_fill():
+    real = cuda.as_tensor
+    late = mock.patch.object(cuda, "as_tensor", lambda *a: (time.sleep(0.2 * rank()), real(*a))[1])
+    with configured(), late:
+        assert commkit.all_reduce(full(rank() + 1))[0] == 3
+
+
+def every_ordered_pair():
+    cases = [Case("all_reduce", (n, 1032)) for n in (1, 700)] + [
+        Case("fused_all_reduce", (3, 2048))
+    ]
+    cases += [
+        Case(op, (40, 64), counts=(40, 0)) for op in ("token_all_gather", "token_reduce_scatter")
+    ]
+    for pair in itertools.product(itertools.product(cases, OURS), repeat=2):
+        problems = [Problem(case, 2, "cuda", seed) for seed, (case, _) in enumerate(pair)]
+        kept, results = [problem.inputs[rank()].clone() for problem in problems], []
+        for problem, (_, backend) in zip(problems, pair, strict=True):
+            torch.cuda._sleep(100_000 * rank())
+            results.append(problem.run(rank(), None, backend))
+            problem.inputs[rank()].fill_(torch.nan)
+        for problem, x, result in zip(problems, kept, results, strict=True):
+            problem.inputs[rank()].copy_(x)
+            problem.check(rank(), result)
+
+
+def wrapping_epochs():
+    for start in (2**31 - 20, -20):
+        with configured():
+            workspace = shared_workspace(world_group())
+            layout, own = workspace.layout, workspace.window.addresses[rank()]
+            words = cuda.as_tensor(own, layout.mailboxes, world_group().device).view(torch.int32)
+            words[layout.pools[0].controls // 4 :] = start
+            words[3], workspace.tickets = start, itertools.count(start % 2**32)
+            torch.cuda.synchronize()
+            dist.barrier()
+            x = full(0, 50_000)
+            for backend in OURS:
+                commkit.all_reduce(x, backend=backend)
+            graph, outs = captured(lambda x=x: [commkit.all_reduce(x, backend=b) for b in OURS])
+            for value in range(100):
+                x.fill_(value)
+                graph.replay()
+                assert (torch.stack([*outs, commkit.all_reduce(x)]) == 2 * value).all()
+            commkit.synchronize()
+
+
+def prepared_captures():
+    with configured():
+        x = full(1, 700 * 2048).view(700, 2048)
+        with pytest.raises(commkit.CommError, match="prepare"):
+            captured(lambda: commkit.all_reduce(x + 1))
+        example = commkit.FusionParams(
+            commkit.FusionOp.RESIDUAL_RMS_NORM, quant=commkit.FP8PerToken()
+        )
+        commkit.prepare(max_tokens=700, hidden_size=2048, dtype=x.dtype, fusions=[example])
+        before = commkit.memory_usage()
+        cases = [Case(op, (n, 2048)) for op in ("all_reduce", "all_gather") for n in (1, 77, 699)]
+        cases += [Case("fused_all_reduce", (n, 2048), quant=example.quant) for n in (1, 13, 699)]
+        problems = [Problem(case, 2, "cuda") for case in cases]
+        graph, results = captured(lambda: [problem.run(rank()) for problem in problems])
+        assert commkit.memory_usage() == before
+
+        commkit.empty((8,), x.dtype)
+        free = free_bytes()
+        commkit.suspend()
+        assert commkit.memory_usage() == 0 and free_bytes() >= free + before
+        commkit.resume()
+        graph.replay()
+        for problem, result in zip(problems, results, strict=True):
+            problem.check(rank(), result)
+
+
+def free_bytes():
+    torch.cuda.synchronize()
+    dist.barrier()
+    free = torch.cuda.mem_get_info()[0]
+    dist.barrier()
+    return free
+
+
+def two_streams():
+    for groups, replay in itertools.product([((0, 1), (1, 0)), (None, None)], (False, True)):
+        with configured(max_sms=8, timeout=20):
+            xs, streams = [full(v, 1 << 20) for v in (1, 100)], [torch.cuda.Stream() for _ in "ab"]
+            calls = [
+                lambda x=x, g=g: commkit.all_reduce(x, g) for x, g in zip(xs, groups, strict=True)
+            ]
+            outs = [call() for call in calls]
+            graphs = [captured(call) for call in calls]
+            try:
+                for turn in range(2):
+                    with torch.cuda.stream(streams[turn]):
+                        torch.cuda._sleep(20_000_000 * (rank() == 1 and turn == 0))
+                        outs[turn] = (
+                            (graphs[turn][0].replay(), graphs[turn][1])[1]
+                            if replay
+                            else calls[turn]()
+                        )
+                commkit.synchronize()
+            except commkit.CommError as error:
+                assert groups[0] is None and "two ops in flight" in str(error)
+            else:
+                assert [out.unique().tolist() for out in outs] == [[2], [200]]
+
+
+def stores_that_never_arrive():
+    real = Workspace.reset
+
+    def reset(workspace):
+        real(workspace)
+        if rank() == 1:
+            workspace.window.addresses = [nowhere.data_ptr(), workspace.window.addresses[1]]
+
+    nowhere = torch.zeros(8 << 20, dtype=torch.uint8, device="cuda")
+    with configured(timeout=3, workspace_mb=8, disable="triton_rsag,nvshmem"):
+        with mock.patch.object(Workspace, "reset", reset):
+            assert commkit.all_reduce(full(1))[0] == 2
+        assert (
+            "self-test failed"
+            in commkit.explain("all_reduce", (1,), torch.float16).reasons["ipc:one_shot"]
+        )
+
+
+def allocation_fails_on_one_rank():
+    def call(name, *args, real=cuda.call):
+        if name == "cuMemCreate" and rank() == 1:
+            raise cuda.DriverError("cuMemCreate returned CUDA_ERROR_OUT_OF_MEMORY")
+        return real(name, *args)
+
+    with configured(disable="nvshmem"), mock.patch.object(cuda, "call", call):
+        assert commkit.all_reduce(full(1))[0] == 2
+        assert commkit.memory_usage() == 0 and "ipc" not in commkit.available_backends()
+
+
+def sizes_at_the_edges():
+    with configured(workspace_mb=8):
+        capacity = (8 << 20) // 2
+        for backend in OURS[:2]:
+            check(
+                [Case("all_reduce", (n,)) for n in (capacity - 1, capacity + 1, 4 * capacity)],
+                backend,
+            )
+    x = full(1, 2**31 + 8)
+    x[-8:] = rank() + 2
+    commkit.all_reduce(x, out=x)
+    assert x[-9:].tolist() == [2] + [5] * 8 and x[:-8].min() == x[:-8].max() == 2
+    del x
+    torch.cuda.empty_cache()
+
+
+def fifty_rounds():
+    levels = []
+    for _ in range(50):
+        with configured():
+            commkit.all_reduce(x := full(1))
+            graph, _ = captured(lambda x=x: commkit.all_reduce(x))
+            graph.replay()
+            commkit.empty((8,), x.dtype)
+        levels.append((free_bytes(), len(os.listdir("/proc/self/fd"))))
+    assert levels[-1][0] >= levels[1][0] and levels[-1][1] <= levels[0][1], levels
+
+
+def from_a_new_thread():
+    from concurrent.futures import ThreadPoolExecutor
+
+    commkit.all_reduce(x := full(1))
+    with ThreadPoolExecutor(1) as pool:
+        assert pool.submit(commkit.all_reduce, x).result()[0] == size()
+
+
+@pytest.mark.parametrize(
+    "scenario",
+    [
+        every_bit_pattern,
+        late_fill,
+        every_ordered_pair,
+        wrapping_epochs,
+        prepared_captures,
+        two_streams,
+        stores_that_never_arrive,
+        allocation_fails_on_one_rank,
+        sizes_at_the_edges,
+        fifty_rounds,
+        from_a_new_thread,
+    ],
+)
+def test_on_two_ranks(gpu, scenario):
+    gpu(2).run(scenario)
+
+
+def two_groups_in_one_graph():
+    x, groups = full(rank() + 1, 1 << 16), (None, (1, 0))
+    for group in groups:
+        commkit.all_gather(x, group)
+    graph, outs = captured(lambda: [commkit.all_gather(x, group) for group in groups])
+    x *= 2
+    graph.replay()
+    return [out[0].item() for out in outs], world_group().topology.members[rank()].uuid
+
+
+def test_expandable_segments_and_a_mask_by_uuid(gpu):
+    _, uuid = gpu(2).run(two_groups_in_one_graph)[0]
+    env = {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}
+    with contextlib.ExitStack() as stack:
+        ranks = stack.enter_context(Ranks(2, env=env))
+        if ranks.share_a_gpu:
+            ranks = stack.enter_context(Ranks(2, env=env | {"CUDA_VISIBLE_DEVICES": uuid}))
+        assert ranks.run(two_groups_in_one_graph)[0] == ([2, 4], uuid)
