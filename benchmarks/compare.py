@@ -107,7 +107,8 @@ def measure() -> dict[str, Any]:
 def describe() -> dict[str, str]:
     versions = {"gpu": torch.cuda.get_device_name(), "torch": torch.__version__}
     for name in ("flashinfer-python", "sglang", "triton"):
-        versions |= {name: d.version for d in importlib.metadata.distributions(name=name)}
+        for installed in importlib.metadata.distributions(name=name):
+            versions[name] = installed.version
     nccl = nccl_version()
     return versions | {"commkit": commkit.__version__, "nccl": nccl}
 
@@ -146,7 +147,7 @@ def best_of(
     if not tried:
         return []
     best = min(tried, key=lambda name: tried[name]["us"] or float("inf"))
-    others = {name: r["us"] and round(r["us"], 2) or r["note"] for name, r in tried.items()}
+    others = {name: (r["us"] and round(r["us"], 2)) or r["note"] for name, r in tried.items()}
     return [row | {"library": library, "variant": best} | tried[best] | {"variants": others}]
 
 

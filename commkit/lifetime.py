@@ -8,6 +8,7 @@ import torch
 
 from commkit.api import eager, examples
 from commkit.backends.windowed import why_no_peer_memory
+from commkit.call import Call
 from commkit.fusion import FusionParams
 from commkit.group.group import refuse_during_capture
 from commkit.group.membership import (
@@ -43,18 +44,23 @@ def prepare(
     if not isinstance(fusions, Sequence) or not all(isinstance(f, FusionParams) for f in fusions):
         raise TypeError(f"fusions must be a sequence of FusionParams, not {fusions!r}")
     member = identify(group)
-    ranks, calls = len(member.ranks), []
-    for tokens in examples.token_steps(max_tokens):
-        calls += examples.plain_calls(tokens, hidden_size, dtype, ranks)
-        for example in fusions:
-            for op in examples.ops_with(example):
-                calls.append(examples.fused_call(op, example, tokens, hidden_size, dtype, ranks))
 
+    def calls_on(tokens: int) -> list[Call]:
+        sizes = (tokens, hidden_size, dtype, len(member.ranks))
+        fused = [examples.fused_call(op, f, *sizes) for f in fusions for op in examples.ops_with(f)]
+        return examples.plain_calls(*sizes) + fused
+
+    calls_on(max_tokens)  # a bad example raises before anything is sent
     live = join(member, resolve_device())
     live.require_healthy()
-    router = router_of(live)
-    for call in dict.fromkeys(calls):
-        router.bind(call)
+    router, last_tokens, last_routes = router_of(live), 0, list[str]()
+    for tokens in examples.token_steps(max_tokens):
+        routes = [router.choose(call)[0].label for call in calls_on(tokens)]
+        # Next to a change of route, a kernel may serve very few counts.
+        for count in range(tokens if routes == last_routes else last_tokens + 1, tokens + 1):
+            for call in calls_on(count):
+                router.bind(call)
+        last_tokens, last_routes = tokens, routes
     live.meeting.exchange("the end of prepare")
 
 

@@ -1,6 +1,6 @@
 """The arithmetic of one rank, in plain torch: the reference, and the path for CPU tensors."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -12,7 +12,7 @@ E4M3 = torch.float8_e4m3fn
 _E4M3_MAX, _E2M1_MAX = 448.0, 6.0
 # Halfway between neighbouring e2m1 magnitudes; a tie goes to the even code.
 _E2M1_TIES = (0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5.0)
-_COMBINE = {
+_COMBINE: dict[str, Callable[..., Tensor]] = {
     "SUM": torch.add,
     "AVG": torch.add,
     "PRODUCT": torch.mul,

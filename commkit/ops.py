@@ -1,8 +1,8 @@
 """The public collectives.
 
 `group` is a tuple of global ranks, a ProcessGroup, or None for the world. `backend` is None for
-automatic selection, "name", "name:algorithm" or a CommBackend. Inputs are left unchanged; the result
-is a new tensor, or `out`.
+automatic selection, "name", "name:algorithm" or a CommBackend. Inputs are left unchanged; the
+result is a new tensor, or `out`.
 """
 
 from collections.abc import Sequence
@@ -14,9 +14,9 @@ from torch.distributed import ReduceOp
 
 from commkit.api import eager, traced
 from commkit.api.describe import check_tensor, reduce_op_name, token_counts
-from commkit.api.describe_fused import check_fusion
+from commkit.api.describe_fused import check_fusion, fusion_number
 from commkit.call import split_evenly
-from commkit.fusion import FusedOutput, FusionOp, FusionParams
+from commkit.fusion import FusedOutput, FusionParams
 from commkit.group.membership import GroupLike, identify
 from commkit.selection.router import BackendLike
 
@@ -126,7 +126,7 @@ def _fused(
         )
     if params is not None:
         check_fusion(op, params)
-        if params.fusion_op != FusionOp.NONE:
+        if fusion_number(params):
             return _mode().fused(op, tensor, where, backend, params)
         if params.moe is not None:
             return _mode().fused(op, tensor, where, backend, params).reduced

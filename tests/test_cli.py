@@ -98,12 +98,12 @@ def test_tune_does_not_overwrite_another_file(tmp_path, capsys):
 def test_a_wheel_builds_kernels_outside_the_checkout(tmp_path):
     ignored = shutil.ignore_patterns(".*", "build", "*.egg-info", "__pycache__")
     source = shutil.copytree(ROOT, tmp_path / "source", ignore=ignored)
-    build = "-m pip wheel -q --no-deps --no-build-isolation --no-index -w".split()
+    build = ["-m", "pip", "wheel", "-q", "--no-deps", "--no-build-isolation", "--no-index", "-w"]
     subprocess.run([sys.executable, *build, tmp_path, source], check=True)
     zipfile.ZipFile(next(tmp_path.glob("*.whl"))).extractall(site := tmp_path / "site")
     assert (site / "commkit/csrc/core/ptx.cuh").exists()
 
-    command = [sys.executable, *"-m commkit build --arch sm_80 --ranks 2 --hidden 64".split()]
+    command = [sys.executable, "-m", "commkit", "build", "--arch=sm_80", "--ranks=2", "--hidden=64"]
     env = os.environ | {"COMMKIT_CACHE_DIR": str(tmp_path / "cache")}
     printed = subprocess.run(command, cwd=site, env=env, check=True, capture_output=True, text=True)
     assert int(printed.stdout.split()[0]) == len(list((tmp_path / "cache").glob("sm_80-*"))) > 5

@@ -3,7 +3,6 @@
 import multiprocessing
 import re
 from concurrent.futures import ThreadPoolExecutor
-
 from dataclasses import replace
 
 import pytest
@@ -13,8 +12,8 @@ from commkit.api import examples
 from commkit.api.describe import describe
 from commkit.api.describe_fused import describe_fused, describe_qk_norm
 from commkit.call import FusionSpec, QuantSpec
-from commkit.fusion import FusionOp
 from commkit.errors import UnsupportedError
+from commkit.fusion import FusionOp
 from commkit.kernels import compiler, plans
 from commkit.kernels.kernel import csrc
 from commkit.kernels.shapes import Hardware

@@ -3,7 +3,6 @@
 import pytest
 import torch
 from helpers import bare_group, device, rank, size
-from torch._dynamo.testing import CompileCounterWithBackend
 
 import commkit
 from commkit.api import traced
@@ -34,7 +33,7 @@ def test_every_op_and_fusion_traces(ranks):
 
 def new_token_counts(kind):
     torch._dynamo.reset()
-    counter, own = CompileCounterWithBackend("inductor"), rank()
+    own = rank()
     group = {"world": lambda: None, "tuple": lambda: (1, 0), "bare": bare_group}[kind]()
     within = own if group is None else 1 - own
 
@@ -52,7 +51,7 @@ def new_token_counts(kind):
         total = commkit.all_reduce(out.scale, group, "auto", commkit.ReduceOp.MAX)
         return commkit.all_gather(qk, group), total
 
-    compiled = torch.compile(layer, fullgraph=True, dynamic=True, backend=counter)
+    compiled = torch.compile(layer, fullgraph=True, dynamic=True)
     for counts in ([2, 3], [7, 4], [40, 90]):
         torch.manual_seed(0)
         inputs = (
@@ -60,13 +59,13 @@ def new_token_counts(kind):
             torch.randn(32, device=device()),
             counts,
         )
-        torch.testing.assert_close(compiled(*inputs), layer(*inputs), rtol=0, atol=0)
-    return counter.frame_count
+        with torch._dynamo.config.patch(error_on_recompile=True):
+            torch.testing.assert_close(compiled(*inputs), layer(*inputs), rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("kind", ["world", "tuple", "bare"])
 def test_a_new_token_count_does_not_recompile(ranks, kind):
-    assert ranks(2).run(new_token_counts, kind) == [1, 1]
+    ranks(2).run(new_token_counts, kind)
 
 
 def with_idle_ranks():

@@ -65,13 +65,18 @@ class FusedCall:
     own_rows: Shape  # and of the residual
 
 
+def fusion_number(params: FusionParams) -> int:
+    """Dynamo makes some integers symbolic, and then miscompares them with enumerations."""
+    given = params.fusion_op
+    return operator.index(given.value if isinstance(given, FusionOp) else given)
+
+
 def check_fusion(op: str, params: object) -> None:
     """What can be checked without tensors."""
     if not isinstance(params, FusionParams):
         raise TypeError(f"fusion_params must be a FusionParams, not {type(params).__name__}")
     kind, own = _OPS[op]
-    given = params.fusion_op
-    fusion_op = operator.index(given.value if isinstance(given, FusionOp) else given)
+    given, fusion_op = params.fusion_op, fusion_number(params)
     if fusion_op not in (0, operator.index(own.value)):
         shown = given.name if isinstance(given, FusionOp) else fusion_op
         raise ValueError(f"{op} takes fusion_op NONE or {own.name}, not {shown}")
@@ -179,7 +184,8 @@ def describe_fused(
     own_rows = (counts[rank],) if split else all_rows
     if rows < 0 or (kind == Kind.GATHER and shape[0] != counts[rank]):
         raise ValueError(
-            f"total_num_tokens={rows} gives rank {rank} {counts[rank]} rows, but tensor has {shape[0]}"
+            f"total_num_tokens={rows} gives rank {rank} {counts[rank]} rows, "
+            f"but tensor has {shape[0]}"
         )
     if params.total_num_tokens and params.total_num_tokens != rows:
         raise ValueError(

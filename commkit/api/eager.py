@@ -169,9 +169,8 @@ def fused(
     route = _route(call, member, described.like, backend)
     out = flat = allocate(described, params)
     if len(described.all_rows) != 1:
-        flat = FusedOutput(
-            *map(as_matrix, (out.norm, out.residual, out.reduced, out.quant)), out.scale
-        )
+        matrices = {name: as_matrix(x) for name, x in vars(out).items() if name != "scale"}
+        flat = replace(out, **matrices)
     if call.counts and params.add_in is not None and len(params.add_in) != call.counts[member.rank]:
         own_rows = slice(sum(call.counts[: member.rank]), sum(call.counts[: member.rank + 1]))
     route.run(x if x is None else as_matrix(dense(x)), dense_params(params, own_rows), flat)

@@ -14,14 +14,13 @@ from torch._library.effects import EffectType
 
 from commkit.api import eager
 from commkit.api.describe import check_output, describe
-from commkit.api.describe_fused import allocate, describe_fused, describe_qk_norm
+from commkit.api.describe_fused import allocate, describe_fused, describe_qk_norm, fusion_number
 from commkit.fusion import (
     NVFP4,
     FP8PerGroup,
     FP8PerToken,
     FP8Static,
     FusedOutput,
-    FusionOp,
     FusionParams,
     MoeFinalize,
     MoeReduce,
@@ -111,7 +110,7 @@ def _fake_collective(
 def fused(
     op: str, x: Tensor | None, group: GroupLike, backend: BackendLike, p: FusionParams
 ) -> FusedOutput:
-    quant, moe = p.quant, p.moe
+    quant, moe, fusion_op = p.quant, p.moe, fusion_number(p)
     scale: float | Tensor = 1.0
     quantiser, options = "", [0, 0, 0]
     if isinstance(quant, FP8Static):
@@ -136,10 +135,10 @@ def fused(
         *(p.residual, p.add_in, p.norm_weight, p.norm_weight_2, *experts),
         *((scale, 1.0) if isinstance(scale, Tensor) else (None, scale)),
         moe.routed_scale if isinstance(moe, MoeFinalize) else 1.0,
-        *(p.eps, p.eps_2, p.weight_bias, int(p.fusion_op), p.total_num_tokens, quantiser, options),
+        *(p.eps, p.eps_2, p.weight_bias, fusion_op, p.total_num_tokens, quantiser, options),
         *(p.residual_reduce_scattered, p.keep_norm, p.keep_reduced),
     )
-    normed, dual = p.fusion_op != FusionOp.NONE, p.fusion_op == FusionOp.AG_DUAL_RMS_NORM
+    normed, dual = fusion_op != 0, fusion_op != 0 and op == "fused_all_gather"
     present = {
         "norm": normed and (p.keep_norm or quant is None),
         "residual": normed and not dual,
@@ -255,7 +254,8 @@ _register(
 )
 _register(
     "qk_norm",
-    f"(Tensor q, Tensor k, Tensor q_weight, Tensor k_weight, float eps, {_WHERE}) -> (Tensor, Tensor)",
+    f"(Tensor q, Tensor k, Tensor q_weight, Tensor k_weight, float eps, {_WHERE})"
+    " -> (Tensor, Tensor)",
     _run_qk_norm,
     _fake_qk_norm,
 )

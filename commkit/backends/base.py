@@ -123,7 +123,7 @@ class CommBackend(ABC):
         return None
 
     def set_up(self, group: Group) -> None:  # noqa: B027
-        """Collective; once, when a route first picks it. All ranks raise UnsupportedError, or none."""
+        """Collective, when a route first picks it. All ranks raise UnsupportedError, or none."""
 
     def bind(self, call: Call, algorithm: str, group: Group) -> Runner:
         """What runs the call, now and whenever it comes again."""

@@ -57,8 +57,8 @@ class Channel(Resource):
             self.trade(x.view(-1).repeat(len(sizes)), out, [x.numel()] * len(sizes), sizes)
 
     def trade(self, x: Tensor, out: Tensor, sent: list[int], received: list[int]) -> None:
-        splits = ([n * x.itemsize for n in sizes] for sizes in (received, sent))
-        dist.all_to_all_single(as_bytes(out), as_bytes(x), *splits, group=self.peers)
+        to_us, from_us = ([n * x.itemsize for n in sizes] for sizes in (received, sent))
+        dist.all_to_all_single(as_bytes(out), as_bytes(x), to_us, from_us, self.peers)
 
     def scatter_in_order(self, x: Tensor, sizes: list[int], op: str = "SUM") -> Tensor:
         ours = sizes[self.group.rank]

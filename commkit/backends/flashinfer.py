@@ -31,10 +31,10 @@ class _Rendezvous:
     def __init__(self, group: Group) -> None:
         self._group = group
 
-    def Get_rank(self) -> int:  # noqa: N802
+    def Get_rank(self) -> int:
         return self._group.rank
 
-    def Get_size(self) -> int:  # noqa: N802
+    def Get_size(self) -> int:
         return self._group.size
 
     def allgather(self, data: Any) -> list[Any]:
@@ -121,7 +121,7 @@ class FlashInferBackend(CommBackend):
 
     def set_up(self, group: Group) -> None:
         log.warning(
-            "starting FlashInfer: its first compilation takes minutes, and its waits have no deadline"
+            "starting FlashInfer: it first compiles for minutes, and its waits have no deadline"
         )
         group.meeting.vote(
             "importing FlashInfer", lambda: importlib.import_module("flashinfer.comm")

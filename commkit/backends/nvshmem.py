@@ -15,11 +15,12 @@ from commkit.backends.windowed import (
     why_no_kernels,
     why_no_peer_memory,
 )
-from commkit.call import FLOATS, Call, Kind, Runner
+from commkit.call import Call, Kind, Runner
 from commkit.group.group import Group, Resource
 from commkit.group.membership import current_world
 from commkit.group.topology import under_mps
 from commkit.kernels.kernel import PACKET_BYTES
+from commkit.kernels.plans import why_no_float_sum
 from commkit.memory import cuda
 from commkit.memory.nvshmem import TEAM_WORLD, HeapWindow, Library, running_as
 from commkit.memory.workspace import Workspace, workspace_bytes
@@ -86,9 +87,7 @@ class NvshmemBackend(WindowedBackend):
             return _why_native_only(group) or super().why_unsupported(call, algorithm, group)
         if call.fusion or call.kind == Kind.QK_NORM:
             return "NVSHMEM's collectives have no fusions"
-        if call.adds and (call.dtype not in FLOATS or call.reduce_op != "SUM"):
-            return f"it sums fp16, bf16 and fp32, and the call asks for {call.reduce_op} of {call.dtype}"
-        return None
+        return why_no_float_sum(call)
 
     def is_exact(self, call: Call, algorithm: str) -> bool:
         return algorithm != "native" or not call.adds

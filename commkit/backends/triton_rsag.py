@@ -11,11 +11,12 @@ from commkit.backends import cost
 from commkit.backends.base import CommBackend
 from commkit.backends.self_test import KNOWN_CALL, check_known_answer
 from commkit.backends.windowed import why_no_peer_memory
-from commkit.call import FLOATS, Call, Kind, PlainRunner, ceil_div, round_up, split_evenly
+from commkit.call import Call, Kind, PlainRunner, ceil_div, round_up, split_evenly
 from commkit.group.group import Group, Resource, refuse_during_capture
 from commkit.kernels.compiler import MIN_CAPABILITY
 from commkit.kernels.kernel import PACKET_BYTES
 from commkit.kernels.launcher import hardware_of
+from commkit.kernels.plans import why_no_float_sum
 from commkit.memory import cuda
 from commkit.memory.workspace import shared_workspace
 
@@ -52,9 +53,7 @@ class TritonRsagBackend(CommBackend):
     def why_unsupported(self, call: Call, algorithm: str, group: Group) -> str | None:
         if call.fusion or call.kind in (Kind.QK_NORM, Kind.ALL_TO_ALL):
             return f"it has no kernel for {call.op}"
-        if call.adds and (call.dtype not in FLOATS or call.reduce_op != "SUM"):
-            return f"it sums fp16, bf16 and fp32, and the call asks for {call.reduce_op} of {call.dtype}"
-        return None
+        return why_no_float_sum(call)
 
     def is_exact(self, call: Call, algorithm: str) -> bool:
         return True

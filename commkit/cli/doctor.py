@@ -6,6 +6,7 @@ import itertools
 import json
 import os
 import platform
+from functools import partial
 from typing import Any
 
 import torch
@@ -41,8 +42,8 @@ def _try_provider(name: str) -> dict[str, Any]:
     try:
         for option in usable:
             group.meeting.vote(
-                option.label, lambda o=option: check_cases([case], o.label, exact=False)
-            )  # type: ignore[misc]
+                option.label, partial(check_cases, [case], option.label, exact=False)
+            )
     except UnsupportedError as error:
         return {"works": False, "status": f"WRONG: {error}"}
     return {"works": True, "status": "works"}

@@ -34,6 +34,7 @@ class Shape:
     blocks_per_sm: int = 1
     tokens: int = 1  # rows that a block holds at once
     streamed: bool = False
+    one_row: bool = False
 
     @property
     def row_packets(self) -> int:
@@ -74,6 +75,7 @@ class Kernel:
             "kCluster": self.shape.cluster,
             "kTokens": self.shape.tokens,
             "kBoxes": self.boxes,
+            "kOneRow": self.shape.one_row,
             "kRagged": self.ragged,
             "kStreamed": self.shape.streamed,
             "kBounded": True,

@@ -53,12 +53,18 @@ class Plan:
         return max(1, min(self.pool.slot_bytes, 32 << 10) // self.kernel.tile_bytes)
 
 
+def why_no_float_sum(call: Call) -> str | None:
+    if call.reduce_op != "SUM":
+        return f"it only sums, and the call asks for {call.reduce_op}"
+    if (call.adds or call.fusion) and call.dtype not in FLOATS:
+        return f"it computes on fp16, bf16 and fp32, not {call.dtype}"
+    return None
+
+
 def plan(call: Call, algorithm: str, target: Target) -> Plan:
     """The one launch that serves a call with elements. UnsupportedError says why there is none."""
-    if call.reduce_op != "SUM":
-        raise UnsupportedError(f"its kernels add, and the call asks for {call.reduce_op}")
-    if (call.adds or call.fusion) and call.dtype not in FLOATS:
-        raise UnsupportedError(f"its kernels add fp16, bf16 and fp32, not {call.dtype}")
+    if reason := why_no_float_sum(call):
+        raise UnsupportedError(reason)
     if call.kind == Kind.QK_NORM:
         return _qk_norm(call, target)
     if algorithm == "direct":
@@ -143,7 +149,8 @@ def _launch(
     blocks = ceil_div(rows, ceil_div(rows, most)) * shape.cluster  # no more than the waves need
     edges = [columns, run, *(edge for shard in shards for edge in (shard.begin, shard.end))]
     ragged = any(edge % _pack(kernel.dtype) for edge in edges)
-    kernel = replace(kernel, shards=len(shards), ragged=kernel.ragged or ragged)
+    shape = replace(shape, one_row=shape.one_row and rows <= most)
+    kernel = replace(kernel, shape=shape, shards=len(shards), ragged=kernel.ragged or ragged)
     return Plan(call, kernel, blocks, pool, rows, columns, tuple(shards), run)
 
 
@@ -221,4 +228,4 @@ def _qk_norm(call: Call, target: Target, which_pass: int = 0) -> Plan:
     kernel = Kernel("qk_norm", (), call.dtype, target.ranks, 1, shape, 1, ragged, extras)
     # Its shard counts tokens, so where that ends says nothing of packets.
     launch = _launch(call, target, kernel, shape.tokens, [Shard(0, call.rows)])
-    return replace(launch, kernel=kernel)
+    return replace(launch, kernel=replace(launch.kernel, ragged=ragged))

@@ -1,4 +1,7 @@
-"""How work is spread over threads and blocks. No choice here changes a bit of any result."""
+"""How work is spread over threads and blocks. No choice here changes a bit of any result.
+
+Thresholds lie a factor of two apart, so `prepare` meets every shape by sampling token counts.
+"""
 
 from dataclasses import dataclass
 
@@ -8,7 +11,6 @@ from commkit.kernels.kernel import WARP, Shape
 _MAX_THREADS = 1024
 _MAX_PACKETS = 8  # a thread, unless a protocol needs a multiple that is larger
 _MAX_CLUSTER = 8
-_STREAMED_PACKETS = 1 << 18  # 4 MiB
 
 
 @dataclass(frozen=True)
@@ -34,11 +36,13 @@ def flat_shape(hardware: Hardware, packets: int, multiple: int, fan: int) -> Sha
     if fan > 2 * _MAX_PACKETS:
         return Shape(64, multiple, blocks_per_sm=4)
     if multiple > 2 and packets <= hardware.sms * 64 * multiple:
-        return Shape(64, multiple, blocks_per_sm=4)
+        return Shape(64, multiple, blocks_per_sm=4, one_row=True)
+    if packets <= hardware.sms * 2 * 128 * multiple:
+        return Shape(128, multiple, blocks_per_sm=4, one_row=True)
     held = multiple
     while held < most and packets > hardware.sms * 4 * 128 * held:
         held = min(most, 2 * held)
-    return Shape(128, held, blocks_per_sm=4, streamed=packets >= _STREAMED_PACKETS)
+    return Shape(128, held, blocks_per_sm=4, streamed=packets > hardware.sms * 4 * 128 * most)
 
 
 def row_shape(
@@ -54,7 +58,7 @@ def row_shape(
         cluster = min(_MAX_CLUSTER, hardware.sms // rows, ceil_div(row_packets, 128 * multiple))
         cluster = 1 << cluster.bit_length() >> 1
         if cluster > 1 and threads_for(multiple, cluster) <= 512:
-            return Shape(threads_for(multiple, cluster), multiple, cluster)
+            return Shape(threads_for(multiple, cluster), multiple, cluster, one_row=True)
 
     most = max(multiple, _MAX_PACKETS // multiple * multiple)
     wanted = 512 if rows <= hardware.sms else 256 if rows <= 2 * hardware.sms else 128
@@ -64,8 +68,8 @@ def row_shape(
     threads = threads_for(held)
     if threads > _MAX_THREADS:
         return None
-    streamed = rows * row_packets >= _STREAMED_PACKETS
-    return Shape(threads, held, blocks_per_sm=_blocks_per_sm(threads, 8), streamed=streamed)
+    sizes = {"one_row": rows <= hardware.sms, "streamed": rows > 4 * hardware.sms}
+    return Shape(threads, held, blocks_per_sm=_blocks_per_sm(threads, 8), **sizes)
 
 
 def qk_shape(hardware: Hardware, tokens: int, pieces: int, ranks: int) -> Shape | None:
@@ -79,4 +83,4 @@ def qk_shape(hardware: Hardware, tokens: int, pieces: int, ranks: int) -> Shape 
     at_once = min(at_once, threads // ranks)
     if at_once > 1:
         blocks_per_sm = _blocks_per_sm(threads, at_once * held)
-    return Shape(threads, held, blocks_per_sm=blocks_per_sm, tokens=at_once)
+    return Shape(threads, held, blocks_per_sm=blocks_per_sm, tokens=at_once, one_row=at_once == 1)

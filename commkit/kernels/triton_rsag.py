@@ -17,10 +17,8 @@ from commkit.memory.layout import Layout
 
 _TILE_WORDS = 4096  # over all ranks; a gather's footnotes take as many again
 _ELEMENTS = {torch.bfloat16: tl.bfloat16, torch.float16: tl.float16, torch.float32: tl.float32}
-_RUN_TIME = (
-    "multicast rank ticket op timeout_ticks controls mailboxes tiles run "
-    "end0 end1 end2 end3 end4 end5 end6 end7"
-).split()
+_RUN_TIME = ["multicast", "rank", "ticket", "op", "timeout_ticks", "controls", "mailboxes", "tiles"]
+_RUN_TIME += ["run", *(f"end{owner}" for owner in range(8))]
 
 
 @triton.jit
@@ -127,7 +125,8 @@ def rsag_kernel(
             _broadcast(window, peers, multicast * 4, outbox, _escaped(x), due, others, MULTICAST)
             noted = due & (_escaped(x) == lane.ESCAPE)
             if tl.max(noted.to(tl.int32)) > 0:
-                _broadcast(window, peers, multicast * 4, outbox + notes, x & 1, noted, others, MULTICAST)
+                footnote = outbox + notes
+                _broadcast(window, peers, multicast * 4, footnote, x & 1, noted, others, MULTICAST)
             words, fault = lane.receive(team, inbox, in_shard & (others | MULTICAST), fault)
             if tl.max((words == lane.ESCAPE).to(tl.int32)) > 0:
                 note, fault = lane.receive(team, inbox + notes, words == lane.ESCAPE, fault)
@@ -139,7 +138,8 @@ def rsag_kernel(
                 place = tl.max_contiguous(tl.multiple_of(place, (1, 4)), (1, 4))
             tl.store(target + place, tl.where(rows == rank, x, words), in_shard)
         else:
-            tl.store(window + peers[:, None] + outbox, _escaped(x), in_shard & others & (fault == 0))
+            sent = in_shard & others & (fault == 0)
+            tl.store(window + peers[:, None] + outbox, _escaped(x), sent)
             words, fault = lane.receive(team, inbox, in_ours & others, fault)
             total = _sum_in_order(tl.where(rows == rank, x, words), ELEMENT, RANKS)
             tl.store(target + at, total[None, :], in_ours)

@@ -141,8 +141,8 @@ class Router(Resource):
             self._admit(name, registry.providers()[name])
             return name, algorithm
         # An object of the caller's stands beside any registered provider of its name.
-        name = next((name for name, known in self._providers.items() if known is backend), None)
-        name = name or f"{backend.name} (object {len(self.unavailable)})"
+        names = [name for name, known in self._providers.items() if known is backend]
+        name = names[0] if names else f"{backend.name} (object {len(self.unavailable)})"
         self._admit(name, backend)
         return name, None
 

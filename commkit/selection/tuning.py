@@ -1,4 +1,4 @@
-"""Tuning files: measured times by topology, op, size and provider. docs/selection.md has the format."""
+"""Tuning files: times by topology, op, size and provider. docs/selection.md has the format."""
 
 import bisect
 import hashlib

@@ -7,8 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-import commkit
-from commkit import reference
+from commkit import ops, reference
 from commkit.backends.distributed import as_bytes
 from commkit.call import split_evenly
 from commkit.fusion import FusedOutput, FusionOp, FusionParams, MoeFinalize, MoeReduce, Quantiser
@@ -147,7 +146,7 @@ class Problem:
     def run(self, rank: int, group: Any = None, backend: Any = None, in_place: bool = False) -> Any:
         """Through the public API. QK-norm works on a copy unless `in_place`."""
         op, x = self.case.op, self.inputs[rank]
-        function = getattr(commkit, op)
+        function = getattr(ops, op)
         if op == "fused_parallel_qknorm":
             qkv = x if in_place else x.clone()
             function(*self.q_and_k(qkv), *self.weights[rank], group, backend=backend)

@@ -16,7 +16,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-import commkit
+from commkit.lifetime import shutdown
 from commkit.testing.mps import private_mps
 
 T = TypeVar("T")
@@ -189,4 +189,4 @@ def _serve(
         answer(join)
         while True:
             answer(call, pipe.recv_bytes())
-    commkit.shutdown()
+    shutdown()

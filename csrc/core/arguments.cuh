@@ -8,6 +8,7 @@
 //   kPackets      packets that a thread holds of a row
 //   kCluster      blocks that share a row
 //   kBoxes        mailboxes that a thread has for a tile
+//   kOneRow       each block has a single row, so the kernel has no loop
 //   kRagged       rows may start or end inside a packet
 //   kStreamed     the message is too large to stay in the cache
 //   kBounded      waits have a deadline; off only to measure what that costs

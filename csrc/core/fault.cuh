@@ -39,7 +39,7 @@ class Deadline {
  public:
   DEVICE bool keep_waiting(const Team& team, u32& fault) {
     if (fault) return false;
-    if (!kBounded || ++polls_ % kPollsPerLook) return true;
+    if (!RARELY(kBounded && ++polls_ % kPollsPerLook == 0)) return true;
     const u32 now = static_cast<u32>(now_ns() >> kTickShift) | 1;
     if (since_ == 0) since_ = now;
     fault = load_relaxed(&header_of(team)->fault);
@@ -51,7 +51,7 @@ class Deadline {
 // The missing ranks are those furthest behind `step`; any between them and us wait for them too.
 DEVICE u32 find_missing(const Team& team, const u32* entered, u32 step, u32 word) {
   u32 last = step, mask = 0;
-  for (u32 rank = 0; rank < kRanks; ++rank) {
+  NO_UNROLL for (u32 rank = 0; rank < kRanks; ++rank) {
     const u32 theirs = load_relaxed(entered + rank);
     if (rank == team.rank || !is_behind(theirs, step) || is_behind(last, theirs)) continue;
     if (theirs != last) mask = 0;
@@ -66,18 +66,18 @@ DEVICE void report_fault(const Team& team, u32 fault, const u32* entered, u32 st
   Header* header = header_of(team);
   if (atomic_or(&header->reported, 1)) return;
   const u32 told = load_acquire(&header->fault);
-  for (u32 word = 0; word * 32 < kRanks; ++word) {
+  NO_UNROLL for (u32 word = 0; word * 32 < kRanks; ++word) {
     const u32 missing =
         told ? load_relaxed(header->missing + word) : find_missing(team, entered, step, word);
     store_relaxed(team.report->missing + word, missing);
-    for (u32 j = 1; !told && j < kRanks; ++j) {
+    NO_UNROLL for (u32 j = 1; !told && j < kRanks; ++j) {
       store_relaxed(header_of(team, j)->missing + word, missing);
     }
   }
   store_relaxed(&team.report->op, team.op);
   store_relaxed(&team.report->sequence, load_relaxed(&header->launches));
   store_release(&team.report->fault, told ? told : fault);
-  for (u32 j = 0; !told && j < kRanks; ++j) store_release(&header_of(team, j)->fault, fault);
+  NO_UNROLL for (u32 j = 0; !told && j < kRanks; ++j) store_release(&header_of(team, j)->fault, fault);
 }
 
 }  // namespace commkit

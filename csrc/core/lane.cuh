@@ -74,7 +74,7 @@ class Lane {
   DEVICE void close() {
     if (tiles_ == 0) return;
     sync_block();
-    if (!fault) {
+    if (!RARELY(fault)) {
       if (thread_index() == 0) store_relaxed(&control()->state, step_);
     } else if (fault != kSibling) {
       report_fault(team, fault, control()->entered, step_);
@@ -127,7 +127,9 @@ class Lane {
 
   template <bool kRelease>
   DEVICE void announce(u32 (Control::*counters)[kRanks]) const {
-    for (u32 j = thread_index(); !fault && j < kRanks; j += kThreads) {
+    UNROLL for (u32 first = 0; first < kRanks; first += kThreads) {
+      const u32 j = first + thread_index();
+      if (fault || j >= kRanks) continue;
       u32* ours = (control(j)->*counters) + team.rank;
       if constexpr (kRelease) store_release(ours, step_);
       else store_relaxed(ours, step_);
@@ -142,9 +144,11 @@ class Lane {
   // The first warp waits, one thread a rank.
   DEVICE void await(const u32* counters, u32 target, u32 seen) {
     if (thread_index() >= kWarp) return;
-    for (u32 rank = thread_index(); rank < kRanks; rank += kWarp) {
-      if (rank >= kWarp) seen = load_acquire(counters + rank);
-      for (Deadline deadline; is_behind(seen, target) && deadline.keep_waiting(team, fault);) {
+    UNROLL for (u32 first = 0; first < kRanks; first += kWarp) {
+      const u32 rank = first + thread_index();
+      if (rank >= kRanks) continue;
+      if (first > 0) seen = load_acquire(counters + rank);
+      for (Deadline deadline; RARELY(is_behind(seen, target)) && deadline.keep_waiting(team, fault);) {
         seen = load_acquire(counters + rank);
       }
     }

@@ -4,6 +4,7 @@
 
 #define DEVICE __device__ __forceinline__
 #define UNROLL _Pragma("unroll")
+#define NO_UNROLL _Pragma("unroll 1")
 #define KERNEL(name, parameter)                                                \
   extern "C" __global__ __launch_bounds__(kThreads, kBlocksPerSm) void name( \
       const __grid_constant__ parameter)

@@ -77,8 +77,9 @@ struct Tile {
 };
 
 // Blocks take rows in turn. Every block has at least one.
-#define FOR_EACH_ROW(index, args) \
-  for (u32 index = block_index() / kCluster; index < args.rows; index += block_count() / kCluster)
+#define FOR_EACH_ROW(index, args)                                                        \
+  for (u32 index = block_index() / kCluster, again = 0; kOneRow ? !again : index < args.rows; \
+       index += block_count() / kCluster, again = 1)
 
 // How many things of `packets` packets each a thread keeps in flight, out of `count`.
 constexpr int batch_of(int count, int packets) {

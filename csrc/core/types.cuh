@@ -22,4 +22,7 @@ struct alignas(16) Packet {
 
 constexpr int kWarp = 32;
 
+// Keeps a branch out of the straight line of code, where a short kernel would pay to fetch it.
+#define RARELY(condition) __builtin_expect(!!(condition), 0)
+
 }  // namespace commkit

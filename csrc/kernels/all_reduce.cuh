@@ -7,10 +7,10 @@ namespace commkit {
 KERNEL(commkit_all_reduce, Arguments args) {
   Lane lane(args.team);
   RowReducer reducer;
-  begin_kernel();
   FOR_EACH_ROW(index, args) {
     Tile tile(args, args.shard[0], index);
     arrange(lane, tile);
+    if (index == block_index() / kCluster) begin_kernel();  // all above overlaps the prior grid
     Packets x;
     read_source(args, tile, x);
     Epilogue epilogue(args, tile);

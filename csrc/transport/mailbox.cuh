@@ -64,7 +64,7 @@ DEVICE u32 footnote_of(Packet p) {
 
 DEVICE void send_bits(Lane& lane, u32 j, u32 box, Packet p) {
   send(lane, j, box, p);
-  if (needs_footnote(p) && !lane.fault) {
+  if (RARELY(needs_footnote(p) && !lane.fault)) {
     store_relaxed(footnote_in(lane, lane.team.window[j], box), footnote_of(p));
   }
 }
@@ -73,7 +73,7 @@ template <int kCount, class BoxOf, class IsDue>
 DEVICE void receive_bits(Lane& lane, Packet (&p)[kCount], BoxOf box_of, IsDue is_due) {
   receive(lane, p, box_of, is_due);
   UNROLL for (int i = 0; i < kCount; ++i) {
-    if (!is_due(i) || !needs_footnote(p[i])) continue;
+    if (!RARELY(is_due(i) && needs_footnote(p[i]))) continue;
     u32* at = footnote_in(lane, lane.team.window[0], box_of(i));
     u32 note = kEmpty;
     for (Deadline deadline; note == kEmpty && deadline.keep_waiting(lane.team, lane.fault);) {

@@ -14,8 +14,8 @@ DEVICE void broadcast(Lane& lane, u32 box, Packet p) {
 
 DEVICE void broadcast_bits(Lane& lane, u32 box, Packet p) {
   broadcast(lane, box, p);
-  if (!needs_footnote(p) || lane.fault) return;
-  for (int j = 1; j < kRanks; ++j) {
+  if (!RARELY(needs_footnote(p) && !lane.fault)) return;
+  NO_UNROLL for (int j = 1; j < kRanks; ++j) {
     store_relaxed(footnote_in(lane, lane.team.window[j], box), footnote_of(p));
   }
 }

@@ -4,6 +4,7 @@
 
 #define DEVICE inline
 #define UNROLL
+#define NO_UNROLL
 #define KERNEL(name, parameter)                                                       \
   static void name(const parameter);                                                  \
   extern "C" void entry(const void* args) { name(*static_cast<const Arguments*>(args)); } \
