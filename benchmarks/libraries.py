@@ -47,7 +47,11 @@ def variants(library: str, cell: Cell) -> list[Variant]:
     if library == "commkit":
         return [Variant("auto", True)]
     if library == "commkit, named":
-        both = ["ipc:one_shot", "ipc:two_shot"] if op in (*norms, "moe_rmsnorm") else ["ipc"]
+        both = (
+            ["ipc:one_shot", "ipc:two_shot", "ipc:staged"]
+            if op in (*norms, "moe_rmsnorm")
+            else ["ipc"]
+        )
         in_triton = op in ("all_reduce", "all_gather") or op.startswith("token_")
         return [Variant(name, True) for name in both + ["triton_rsag"] * in_triton]
     if library == "commkit.empty" and op == "all_reduce":

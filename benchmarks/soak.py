@@ -20,7 +20,7 @@ HIDDEN = 1032
 TOKENS = (1, 1, 2, 3, 5, 8, 17, 64, 300)
 GRAPHS, STEPS_PER_GRAPH, EAGER_STEPS = 6, 60, 4
 PROVIDERS = ("ipc", "mnnvl", "triton_rsag")
-ALGORITHMS = {"ipc": ("one_shot", "two_shot"), "mnnvl": ("one_shot", "two_shot")}
+ALGORITHMS = {"ipc": ("one_shot", "two_shot", "staged"), "mnnvl": ("one_shot", "two_shot")}
 
 
 class Soak:

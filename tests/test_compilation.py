@@ -42,7 +42,7 @@ def all_calls():
 
 def every_kernel(capability):
     unicast, multicast = target(capability), target(capability, True)
-    found = [plans.plan(SUM, algorithm, unicast) for algorithm in ("two_shot", "direct")]
+    found = [plans.plan(SUM, algorithm, unicast) for algorithm in ("two_shot", "staged", "direct")]
     for call in all_calls():
         try:
             found.append(plans.plan(call, "one_shot", unicast))

@@ -1,5 +1,6 @@
 """A thin adapter to FlashInfer's `allreduce_fusion`. It runs only when named."""
 
+import ast
 import importlib.util
 from typing import Any
 
@@ -38,7 +39,8 @@ class _Rendezvous:
         return self._group.size
 
     def allgather(self, data: Any) -> list[Any]:
-        return self._group.meeting.exchange("FlashInfer's set-up", data)
+        posts = self._group.meeting.exchange("FlashInfer's set-up", repr(data))
+        return [ast.literal_eval(post) for post in posts]  # it sends bytes, which JSON lacks
 
     def bcast(self, data: Any, root: int) -> Any:
         return self.allgather(data)[root]

@@ -6,7 +6,7 @@ from commkit.group.group import Group
 
 class IpcBackend(WindowedBackend):
     name = "ipc"
-    algorithms = ("one_shot", "two_shot", "direct")
+    algorithms = ("one_shot", "two_shot", "staged", "direct")
 
     def why_unavailable(self, group: Group) -> str | None:
         return why_no_peer_memory(group) or why_no_kernels(group)

@@ -64,6 +64,8 @@ class WindowedBackend(CommBackend):
     def why_unsupported(self, call: Call, algorithm: str, group: Group) -> str | None:
         if algorithm == "direct" and not call.direct:
             return "it takes an all_reduce whose input and out= both come from commkit.empty"
+        if algorithm == "staged" and not has_two_halves(call):
+            return "it is an algorithm of all-reduce"
         try:
             self.plan(call, algorithm, group)
         except UnsupportedError as error:
@@ -77,6 +79,8 @@ class WindowedBackend(CommBackend):
         link, least = cost.link_of(group.topology), cost.least_bytes(call, group.size)
         if algorithm == "direct":  # it meets twice, and never stages
             return cost.transfer_us(link, 8, least, 2 if group.topology.link == "shared" else 1.1)
+        if algorithm == "staged":  # its fewer local writes count where memory is the link
+            return cost.transfer_us(link, 14, least, 1.5 if group.topology.link == "shared" else 1)
         if algorithm == "one_shot" and has_two_halves(call):
             return cost.transfer_us(link, 1, call.nbytes * (group.size - 1))
         return cost.transfer_us(link, cost.least_trips(call), least)

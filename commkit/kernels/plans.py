@@ -48,8 +48,8 @@ class Plan:
     @property
     def tiles_per_step(self) -> int:
         """A step costs a fence, and more tiles to a step cost cache."""
-        if self.kernel.name == "direct" or "protocol/in_switch" in self.kernel.parts:
-            return 1  # these meet, which a lane does once a step
+        if self.kernel.name == "staged":
+            return 2 * self.pool.slot_bytes // self.kernel.tile_bytes
         return max(1, min(self.pool.slot_bytes, 32 << 10) // self.kernel.tile_bytes)
 
 
@@ -139,6 +139,9 @@ def _launch(
     call: Call, target: Target, kernel: Kernel, columns: int, shards: list[Shard], run: int = 0
 ) -> Plan:
     pool = target.layout.pool_for(kernel.tile_bytes) if target.layout else _NO_POOL
+    if target.layout and kernel.name == "staged":
+        staging = target.layout.staging
+        pool = staging if kernel.tile_bytes <= 2 * staging.slot_bytes else None
     if pool is None:
         raise UnsupportedError(f"a tile of {kernel.tile_bytes} bytes does not fit a lane")
     shape, hardware = kernel.shape, target.hardware
@@ -155,14 +158,14 @@ def _launch(
 
 
 def _all_reduce(call: Call, protocol: str, target: Target, epilogue: str | None = None) -> Plan:
-    ranks, pack = target.ranks, _pack(call.dtype)
-    multiple = ranks if protocol == "two_shot" else 1
+    ranks, pack, staged = target.ranks, _pack(call.dtype), protocol == "staged"
+    multiple = ranks if protocol in ("two_shot", "staged") else 1
     fan = ranks if protocol == "one_shot" else 1
 
     def with_shape(shape: Shape | None) -> Plan:
-        parts = (f"protocol/{protocol}",)
-        kernel = _kernel(call, target, "all_reduce", shape, protocol=parts, epilogue=epilogue)
-        boxes = kernel.shape.packets * (ranks if protocol == "one_shot" else 2)
+        name, parts = ("staged", ()) if staged else ("all_reduce", (f"protocol/{protocol}",))
+        kernel = _kernel(call, target, name, shape, protocol=parts, epilogue=epilogue)
+        boxes = kernel.shape.packets * (1 if staged else ranks if protocol == "one_shot" else 2)
         columns = call.columns if call.fusion else kernel.shape.row_packets * pack
         return _launch(call, target, replace(kernel, boxes=boxes), columns, [Shard(0, call.numel)])
 
@@ -171,7 +174,7 @@ def _all_reduce(call: Call, protocol: str, target: Target, epilogue: str | None 
     row = target.hardware, call.rows, ceil_div(call.columns, pack), multiple, fan
     try:
         # A cluster has room for two reductions, and the dual norm may take three.
-        return with_shape(shapes.row_shape(*row, may_cluster=not call.widths))
+        return with_shape(shapes.row_shape(*row, may_cluster=not (call.widths or staged)))
     except UnsupportedError:
         return with_shape(shapes.row_shape(*row, may_cluster=False))
 

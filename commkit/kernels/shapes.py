@@ -10,7 +10,7 @@ from commkit.kernels.kernel import WARP, Shape
 
 _MAX_THREADS = 1024
 _MAX_PACKETS = 8  # a thread, unless a protocol needs a multiple that is larger
-_MAX_CLUSTER = 8
+_MAX_CLUSTER = 4
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class Hardware:
 
 def _blocks_per_sm(threads: int, held: int) -> int:
     """As many as the register file allows, for threads that hold that many packets."""
-    return max(1, min(4, (1024 if held <= 2 else 512) // threads))
+    return max(1, min(4, (1024 if held <= 2 else 768 if held <= 4 else 512) // threads))
 
 
 def flat_shape(hardware: Hardware, packets: int, multiple: int, fan: int) -> Shape:
@@ -35,14 +35,14 @@ def flat_shape(hardware: Hardware, packets: int, multiple: int, fan: int) -> Sha
     most = max(multiple, min(_MAX_PACKETS, 2 * _MAX_PACKETS // fan) // multiple * multiple)
     if fan > 2 * _MAX_PACKETS:
         return Shape(64, multiple, blocks_per_sm=4)
-    if multiple > 2 and packets <= hardware.sms * 64 * multiple:
+    if packets <= hardware.sms * 64 * multiple:
         return Shape(64, multiple, blocks_per_sm=4, one_row=True)
     if packets <= hardware.sms * 2 * 128 * multiple:
         return Shape(128, multiple, blocks_per_sm=4, one_row=True)
     held = multiple
     while held < most and packets > hardware.sms * 4 * 128 * held:
         held = min(most, 2 * held)
-    return Shape(128, held, blocks_per_sm=4, streamed=packets > hardware.sms * 4 * 128 * most)
+    return Shape(128, held, blocks_per_sm=4, streamed=packets > hardware.sms * 2 * 128 * most)
 
 
 def row_shape(
@@ -53,23 +53,26 @@ def row_shape(
     def threads_for(held: int, cluster: int = 1) -> int:
         return round_up(ceil_div(row_packets, held * cluster), WARP)
 
-    # Few rows leave SMs idle, and one SM moves only so many bytes a cycle.
+    # Few rows leave SMs idle, and one SM moves only so many bytes a cycle. Half of the SMs
+    # stay free for the dependent grid: on a shared GPU, clusters can starve each other.
     if may_cluster and hardware.capability >= 90:
-        cluster = min(_MAX_CLUSTER, hardware.sms // rows, ceil_div(row_packets, 128 * multiple))
+        cluster = min(
+            _MAX_CLUSTER, hardware.sms // (2 * rows), ceil_div(row_packets, 128 * multiple)
+        )
         cluster = 1 << cluster.bit_length() >> 1
         if cluster > 1 and threads_for(multiple, cluster) <= 512:
             return Shape(threads_for(multiple, cluster), multiple, cluster, one_row=True)
 
     most = max(multiple, _MAX_PACKETS // multiple * multiple)
-    wanted = 512 if rows <= hardware.sms else 256 if rows <= 2 * hardware.sms else 128
+    wanted = 1024 if rows <= hardware.sms else 512 if rows <= 2 * hardware.sms else 256
     held = multiple
     while held < most and threads_for(held) > wanted:
         held = min(most, 2 * held)
     threads = threads_for(held)
     if threads > _MAX_THREADS:
         return None
-    sizes = {"one_row": rows <= hardware.sms, "streamed": rows > 4 * hardware.sms}
-    return Shape(threads, held, blocks_per_sm=_blocks_per_sm(threads, 8), **sizes)
+    sizes = {"one_row": rows <= hardware.sms, "streamed": rows > 2 * hardware.sms}
+    return Shape(threads, held, blocks_per_sm=_blocks_per_sm(threads, held), **sizes)
 
 
 def qk_shape(hardware: Hardware, tokens: int, pieces: int, ranks: int) -> Shape | None:

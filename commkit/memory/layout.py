@@ -1,7 +1,8 @@
 """Where things lie in a workspace: a header, each lane's counters, then its two slots.
 
 Most launches want many blocks with small tiles, and a few want the reverse, so lanes come in three
-sizes that share the memory equally. csrc/core/lane.cuh says what a lane is.
+sizes. A fourth pool, which the staged kernel leaves dirty, takes an equal share of the memory.
+csrc/core/lane.cuh says what a lane is.
 """
 
 from dataclasses import dataclass
@@ -10,7 +11,7 @@ from functools import cache
 from commkit.call import round_up
 
 HEADER_BYTES = 128
-_SLOT_BYTES = (40 << 10, 160 << 10, 640 << 10)
+_SLOT_BYTES = (40 << 10, 160 << 10, 640 << 10, 32 << 10)
 _PAGE = 4096
 
 
@@ -26,6 +27,7 @@ class Pool:
 class Layout:
     control_bytes: int  # of one lane
     pools: tuple[Pool, ...]
+    staging: Pool
 
     @property
     def mailboxes(self) -> int:
@@ -47,4 +49,4 @@ def lay_out(nbytes: int, ranks: int) -> Layout:
         pools.append(Pool(count, slot, controls, mailboxes))
         controls += count * control_bytes
         mailboxes += count * 2 * slot
-    return Layout(control_bytes, tuple(pools))
+    return Layout(control_bytes, tuple(pools[:-1]), pools[-1])

@@ -6,6 +6,7 @@
 // entered s - 1: old news by then, and no trip of its own.
 #pragma once
 #include "core/fault.cuh"
+#include "core/numbers.cuh"
 
 namespace commkit {
 
@@ -27,6 +28,8 @@ class Lane {
   u32 step_ = 0;
   u32 tiles_ = 0;   // used of this step; 0 until the lane is open
   u32 offset_ = 0;  // of this thread's first mailbox for the current tile
+  u32 meetings_ = 0;
+  bool has_met_ = false;
 
  public:
   const Team& team;
@@ -40,7 +43,7 @@ class Lane {
   }
 
   DEVICE Packet* mailbox(char* window, u32 box) const {
-    return reinterpret_cast<Packet*>(window + offset_ + u64{box} * kBoxBytes);
+    return reinterpret_cast<Packet*>(window + offset_) + u64{box} * kThreads;
   }
 
   // Moves the whole block to empty mailboxes. Issue loads first: their latency hides this.
@@ -59,11 +62,26 @@ class Lane {
     offset_ = team.mailboxes + slot * team.slot_bytes + thread_index() * sizeof(Packet);
   }
 
-  // A barrier over the lane's blocks that orders all their accesses. At most one a step.
-  DEVICE void meet() {
+  // A lane of the staging pool has no markers and no steps: its two slots hold a chunk of tiles.
+  DEVICE Packet* stage(u32 j, u32 tile, u32 box) const {
+    const u32 first = team.mailboxes + block_index() * 2 * team.slot_bytes;
+    return reinterpret_cast<Packet*>(team.window[j] + first) + thread_index() +
+           u64{tile * kBoxes + box} * kThreads;
+  }
+
+  // Until every rank has entered this step, and so has ended its last launch.
+  DEVICE void await_peers() {
+    await(control()->entered, step_, first_look(control()->entered));
     share_fault();
-    announce<true>(&Control::met);
-    await(control()->met, step_, first_look(control()->met));
+  }
+
+  // A barrier over the lane's blocks that orders all their accesses.
+  DEVICE void meet() {
+    if (!has_met_) meetings_ = load_relaxed(control()->met + team.rank);
+    has_met_ = true, ++meetings_;
+    share_fault();
+    announce<true>(&Control::met, meetings_);
+    await(control()->met, meetings_, first_look(control()->met));
     share_fault();
   }
 
@@ -91,21 +109,16 @@ class Lane {
     if (thread_index() < kWarp) {
       Header* header = header_of(team);
       const bool leads = thread_index() == 0, counts = leads && block_index() == 0;
-      u32 state = 0, launches = 0, ticket = 0;
-      if (leads) {
-        state = atomic_or(&control()->state, kBusy);
-        fault = load_relaxed(&header->fault);
-      }
-      if (counts) {
-        launches = load_relaxed(&header->launches);
-        ticket = load_relaxed(&header->ticket);
-      }
+      const u32 state = atomic_or(&control()->state, kBusy, leads);
+      fault = load_relaxed(&header->fault, leads);
+      const u32 launches = load_relaxed(&header->launches, counts);
+      const u32 ticket = load_relaxed(&header->ticket, counts);
       const u32 seen = first_look(control()->entered);
 
       const bool overtook = counts && team.ticket && team.ticket != next_ticket(ticket);
       if (!fault && (state & kBusy || overtook)) fault = found_here(team, kOverlap);
-      if (counts) store_relaxed(&header->launches, launches + 1);
-      if (counts && team.ticket) store_relaxed(&header->ticket, team.ticket);
+      store_relaxed(&header->launches, launches + 1, counts);
+      store_relaxed(&header->ticket, team.ticket, counts && team.ticket);
 
       step_ = (shuffle(state, 0) & ~kBusy) + kStep;
       if (leads) block_shared<Opening>().step = step_;
@@ -113,32 +126,29 @@ class Lane {
     }
     share_fault();
     step_ = block_shared<Opening>().step;
-    announce<false>(&Control::entered);  // the end of the last kernel has released its stores
+    announce<false>(&Control::entered, step_);  // the end of the last kernel has released its stores
   }
 
   DEVICE void advance() {
-    await(control()->entered, step_, first_look(control()->entered));
-    share_fault();
+    await_peers();
     if (!fault) step_ += kStep;
-    announce<true>(&Control::entered);
+    announce<true>(&Control::entered, step_);
   }
 
   static DEVICE u32 next_ticket(u32 ticket) { return ticket + 1 ? ticket + 1 : 1; }
 
   template <bool kRelease>
-  DEVICE void announce(u32 (Control::*counters)[kRanks]) const {
+  DEVICE void announce(u32 (Control::*counters)[kRanks], u32 count) const {
     UNROLL for (u32 first = 0; first < kRanks; first += kThreads) {
       const u32 j = first + thread_index();
-      if (fault || j >= kRanks) continue;
-      u32* ours = (control(j)->*counters) + team.rank;
-      if constexpr (kRelease) store_release(ours, step_);
-      else store_relaxed(ours, step_);
+      u32* ours = (control(j < kRanks ? j : 0)->*counters) + team.rank;
+      if constexpr (!kRelease) store_relaxed(ours, count, !fault && j < kRanks);
+      else if (!fault && j < kRanks) store_release(ours, count);
     }
   }
 
   static DEVICE u32 first_look(const u32* counters) {
-    const bool looks = thread_index() < kRanks && thread_index() < kWarp;
-    return looks ? load_acquire(counters + thread_index()) : 0;
+    return load_acquire(counters + thread_index(), thread_index() < lesser(kRanks, kWarp));
   }
 
   // The first warp waits, one thread a rank.

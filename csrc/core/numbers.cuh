@@ -69,4 +69,13 @@ struct Widened {
 
 using Floats = Widened<>;
 
+template <class E = Element>
+DEVICE Packet rounded_sum(Packet a, Packet b) {
+  UNROLL for (int w = 0; w < 4; ++w) {
+    if constexpr (sizeof(E) == 4) a.word[w] = as_bits(as_float(a.word[w]) + as_float(b.word[w]));
+    else a.word[w] = add_pairs(a.word[w], b.word[w], E{});
+  }
+  return a;
+}
+
 }  // namespace commkit

@@ -17,12 +17,19 @@
 #define HAS_E2M1 0
 #endif
 
-#define PACKET_OUT(p) "=r"(p.word[0]), "=r"(p.word[1]), "=r"(p.word[2]), "=r"(p.word[3])
-#define PACKET_IN(p) "r"(p.word[0]), "r"(p.word[1]), "r"(p.word[2]), "r"(p.word[3])
-#define LOAD_PACKET(instruction, p, at) \
-  asm volatile(instruction " {%0,%1,%2,%3}, [%4];" : PACKET_OUT(p) : "l"(at) : "memory")
-#define STORE_PACKET(instruction, at, p) \
-  asm volatile(instruction " [%0], {%1,%2,%3,%4};" ::"l"(at), PACKET_IN(p) : "memory")
+// Accesses take their condition as a predicate. Around a branch the compiler would work out each
+// address anew, and short kernels are bound by their instruction count.
+#define WORDS(constraint, p) \
+  constraint(p.word[0]), constraint(p.word[1]), constraint(p.word[2]), constraint(p.word[3])
+#define WHEN(operand, text) "{ .reg .pred p; setp.ne.u32 p, " operand ", 0; @p " text "; }"
+#define LOAD_PACKET(instruction, p, at, when)                       \
+  asm volatile(WHEN("%5", instruction " {%0,%1,%2,%3}, [%4]")        \
+               : WORDS("+r", p) : "l"(at), "r"(u32{when}) : "memory")
+#define STORE_PACKET(instruction, at, p, when)                      \
+  asm volatile(WHEN("%5", instruction " [%0], {%1,%2,%3,%4}")        \
+               :: "l"(at), WORDS("r", p), "r"(u32{when}) : "memory")
+#define STORE_WORD(instruction, at, value, when) \
+  asm volatile(WHEN("%2", instruction " [%0], %1") ::"l"(at), "r"(value), "r"(u32{when}) : "memory")
 
 namespace commkit {
 
@@ -93,50 +100,48 @@ DEVICE void store(T* at, T value) { *at = value; }
 
 // Streamed data is the first to leave the cache, which keeps the mailboxes in it.
 template <bool kStreamed>
-DEVICE Packet load_packet(const void* at) {
-  Packet p;
-  if constexpr (kStreamed) LOAD_PACKET("ld.global.cs.v4.b32", p, at);
-  else LOAD_PACKET("ld.global.v4.b32", p, at);
-  return p;
+DEVICE void load_packet(Packet& p, const void* at, bool when) {
+  if constexpr (kStreamed) LOAD_PACKET("ld.global.cs.v4.b32", p, at, when);
+  else LOAD_PACKET("ld.global.v4.b32", p, at, when);
 }
 template <bool kStreamed>
-DEVICE void store_packet(void* at, Packet p) {
-  if constexpr (kStreamed) STORE_PACKET("st.global.cs.v4.b32", at, p);
-  else STORE_PACKET("st.global.v4.b32", at, p);
+DEVICE void store_packet(void* at, Packet p, bool when = true) {
+  if constexpr (kStreamed) STORE_PACKET("st.global.cs.v4.b32", at, p, when);
+  else STORE_PACKET("st.global.v4.b32", at, p, when);
 }
 
 // Memory that other GPUs touch: all at system scope
 
-DEVICE Packet load_relaxed(const Packet* at) {
-  Packet p;
-  LOAD_PACKET("ld.relaxed.sys.global.v4.b32", p, at);
-  return p;
+DEVICE void load_relaxed(Packet& p, const Packet* at, bool when) {
+  LOAD_PACKET("ld.relaxed.sys.global.v4.b32", p, at, when);
 }
-DEVICE void store_relaxed(Packet* at, Packet p) {
-  STORE_PACKET("st.relaxed.sys.global.v4.b32", at, p);
+DEVICE void store_relaxed(Packet* at, Packet p, bool when) {
+  STORE_PACKET("st.relaxed.sys.global.v4.b32", at, p, when);
 }
-DEVICE u32 load_relaxed(const u32* at) {
-  u32 value;
-  asm volatile("ld.relaxed.sys.global.u32 %0, [%1];" : "=r"(value) : "l"(at) : "memory");
+DEVICE u32 load_relaxed(const u32* at, bool when = true) {
+  u32 value = 0;
+  asm volatile(WHEN("%2", "ld.relaxed.sys.global.u32 %0, [%1]")
+               : "+r"(value) : "l"(at), "r"(u32{when}) : "memory");
   return value;
 }
-DEVICE u32 load_acquire(const u32* at) {
-  u32 value;
-  asm volatile("ld.acquire.sys.global.u32 %0, [%1];" : "=r"(value) : "l"(at) : "memory");
+DEVICE u32 load_acquire(const u32* at, bool when = true) {
+  u32 value = 0;
+  asm volatile(WHEN("%2", "ld.acquire.sys.global.u32 %0, [%1]")
+               : "+r"(value) : "l"(at), "r"(u32{when}) : "memory");
   return value;
 }
-DEVICE void store_relaxed(u32* at, u32 value) {
-  asm volatile("st.relaxed.sys.global.u32 [%0], %1;" ::"l"(at), "r"(value) : "memory");
+DEVICE void store_relaxed(u32* at, u32 value, bool when = true) {
+  STORE_WORD("st.relaxed.sys.global.u32", at, value, when);
 }
-DEVICE void store_release(u32* at, u32 value) {
-  asm volatile("st.release.sys.global.u32 [%0], %1;" ::"l"(at), "r"(value) : "memory");
+DEVICE void store_release(u32* at, u32 value, bool when = true) {
+  STORE_WORD("st.release.sys.global.u32", at, value, when);
 }
 
 // For words that only this GPU changes.
-DEVICE u32 atomic_or(u32* at, u32 bits) {
-  u32 old;
-  asm volatile("atom.relaxed.gpu.global.or.b32 %0, [%1], %2;"
-               : "=r"(old) : "l"(at), "r"(bits) : "memory");
+DEVICE u32 atomic_or(u32* at, u32 bits, bool when = true) {
+  u32 old = 0;
+  asm volatile(WHEN("%3", "atom.relaxed.gpu.global.or.b32 %0, [%1], %2")
+               : "+r"(old) : "l"(at), "r"(bits), "r"(u32{when}) : "memory");
   return old;
 }
 
@@ -145,26 +150,20 @@ DEVICE u32 atomic_or(u32* at, u32 bits) {
 // Orders accesses to one buffer through its unicast and its multicast address.
 DEVICE void fence_aliases() { asm volatile("fence.proxy.alias;" ::: "memory"); }
 
-DEVICE void multicast_store(Packet* at, Packet p) {
-  STORE_PACKET("multimem.st.relaxed.sys.global.v4.f32", at, p);
+DEVICE void multicast_store(Packet* at, Packet p, bool when) {
+  STORE_PACKET("multimem.st.relaxed.sys.global.v4.f32", at, p, when);
 }
-DEVICE void multicast_store(u32* at, u32 value) {
-  asm volatile("multimem.st.relaxed.sys.global.b32 [%0], %1;" ::"l"(at), "r"(value) : "memory");
+DEVICE void multicast_store(u32* at, u32 value, bool when) {
+  STORE_WORD("multimem.st.relaxed.sys.global.b32", at, value, when);
 }
-DEVICE Packet multicast_sum(const Packet* at, bf16) {
-  Packet p;
-  LOAD_PACKET("multimem.ld_reduce.relaxed.sys.global.add.acc::f32.v4.bf16x2", p, at);
-  return p;
+DEVICE void multicast_sum(Packet& p, const Packet* at, bool when, bf16) {
+  LOAD_PACKET("multimem.ld_reduce.relaxed.sys.global.add.acc::f32.v4.bf16x2", p, at, when);
 }
-DEVICE Packet multicast_sum(const Packet* at, f16) {
-  Packet p;
-  LOAD_PACKET("multimem.ld_reduce.relaxed.sys.global.add.acc::f32.v4.f16x2", p, at);
-  return p;
+DEVICE void multicast_sum(Packet& p, const Packet* at, bool when, f16) {
+  LOAD_PACKET("multimem.ld_reduce.relaxed.sys.global.add.acc::f32.v4.f16x2", p, at, when);
 }
-DEVICE Packet multicast_sum(const Packet* at, f32) {
-  Packet p;
-  LOAD_PACKET("multimem.ld_reduce.relaxed.sys.global.add.v4.f32", p, at);
-  return p;
+DEVICE void multicast_sum(Packet& p, const Packet* at, bool when, f32) {
+  LOAD_PACKET("multimem.ld_reduce.relaxed.sys.global.add.v4.f32", p, at, when);
 }
 
 // Numbers. Conversions round to nearest even; `low` goes to the low bits.
@@ -188,6 +187,16 @@ DEVICE u32 round_pair(float low, float high, bf16) {
   u32 pair;
   asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
   return pair;
+}
+
+// The same bits as a sum in fp32 that is then rounded, since fp32 has twice the precision and two.
+DEVICE u32 add_pairs(u32 a, u32 b, f16) {
+  asm("add.rn.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  return a;
+}
+DEVICE u32 add_pairs(u32 a, u32 b, bf16) {
+  asm("fma.rn.bf16x2 %0, %0, %2, %1;" : "+r"(a) : "r"(b), "r"(0x3F803F80));
+  return a;
 }
 
 #if HAS_E4M3

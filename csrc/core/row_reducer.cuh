@@ -49,13 +49,13 @@ class RowReducer {
     if (kCluster > 1 && turn_ == 0) cluster_wait();
     ++turn_;
 
-    UNROLL for (int v = 0; v < kPackets; ++v) {
-      const u32 piece = reduce_neighbours<Op>(bits[v]);
-      u32* at = pieces + tile.column[v] / (kWarp * kPack);
-      if constexpr (kCluster > 1) {
-        if (lane < kCluster) store_in_cluster(at, lane, lesser(piece, kAbsent - 1));
-      } else if (lane == 0) {
-        *at = piece;
+    u32 piece[kPackets];
+    UNROLL for (int v = 0; v < kPackets; ++v) piece[v] = reduce_neighbours<Op>(bits[v]);
+    if (lane < kCluster) {
+      UNROLL for (int v = 0; v < kPackets; ++v) {
+        u32* at = pieces + tile.column[v] / (kWarp * kPack);
+        if constexpr (kCluster > 1) store_in_cluster(at, lane, lesser(piece[v], kAbsent - 1));
+        else *at = piece[v];
       }
     }
     if constexpr (kCluster == 1) sync_block();

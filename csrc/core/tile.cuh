@@ -7,15 +7,21 @@ namespace commkit {
 
 using Packets = Packet[kPackets];
 
+constexpr u32 kNoColumn = ~0u;  // past the end of any row
+
 DEVICE bool is_aligned(const void* at) { return reinterpret_cast<u64>(at) % sizeof(Packet) == 0; }
+
+// Whether a packet lies all inside its row or all outside, and so is one access.
+DEVICE bool is_whole(const void* at, u32 column, u32 width) {
+  return !kRagged || column >= width || (is_aligned(at) && column + kPack <= width);
+}
 
 // The packet at `column` of a row of `width`, with zeros past the end.
 template <bool kStream = kStreamed>
 DEVICE Packet load_masked(const Element* row, u32 column, u32 width) {
   Packet p = {};
-  if (column >= width) return p;
   const Element* at = row + column;
-  if (!kRagged || (is_aligned(at) && column + kPack <= width)) return load_packet<kStream>(at);
+  if (is_whole(at, column, width)) return load_packet<kStream>(p, at, column < width), p;
   UNROLL for (u32 i = 0; i < kPack; ++i) {
     const u32 bit = i * sizeof(Element) * 8;
     if (column + i < width) p.word[bit / 32] |= u32{load(&at[i].bits)} << bit % 32;
@@ -29,9 +35,8 @@ DEVICE Element::Bits element_of(Packet p, u32 i) {
 }
 
 DEVICE void store_masked(Element* row, u32 column, u32 width, Packet p) {
-  if (column >= width) return;
   Element* at = row + column;
-  if (!kRagged || (is_aligned(at) && column + kPack <= width)) return store_packet<kStreamed>(at, p);
+  if (is_whole(at, column, width)) return store_packet<kStreamed>(at, p, column < width);
   UNROLL for (u32 i = 0; i < kPack; ++i) {
     if (column + i < width) store(&at[i].bits, element_of(p, i));
   }

@@ -17,18 +17,25 @@ class Epilogue {
 
  public:
   DEVICE Epilogue(const Arguments& args, const Tile& tile) {
-    if (args.fusion.residual) tile.read(args.fusion.residual, residual_);
+    const u32 width = args.fusion.residual ? tile.width : 0;
+    UNROLL for (int v = 0; v < kPackets; ++v) {
+      residual_[v] = load_masked(args.fusion.residual + tile.offset, tile.column[v], width);
+    }
     if (kEarlyWeights) read_weights(args, tile);
   }
 
   // Writes the new residual, and turns the sum in x into its norm.
   DEVICE void normalise(const Arguments& args, const Tile& tile, Packets& x, RowReducer& reducer) {
     const Fusion& fusion = args.fusion;
-    UNROLL for (int v = 0; v < kPackets; ++v) {
-      Floats sum(x[v]);
-      if (fusion.add_in) sum.add(tile.read(fusion.add_in, v));
-      if (fusion.residual) sum.add(residual_[v]);
-      x[v] = sum.rounded();
+    if (RARELY(fusion.add_in)) {
+      UNROLL for (int v = 0; v < kPackets; ++v) {
+        Floats sum(x[v]);
+        sum.add(tile.read(fusion.add_in, v));
+        sum.add(residual_[v]);  // zeros if there is none, and the sum so far is not -0
+        x[v] = sum.rounded();
+      }
+    } else {
+      UNROLL for (int v = 0; v < kPackets; ++v) x[v] = rounded_sum(x[v], residual_[v]);
     }
     if (!kEarlyWeights) read_weights(args, tile);
     tile.write(fusion.residual_out, x);

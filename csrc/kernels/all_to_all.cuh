@@ -17,7 +17,7 @@ KERNEL(commkit_all_to_all, Arguments args) {
         [&](int j, const Tile& tile, const Packets& x) {
           UNROLL for (int v = 0; v < kPackets; ++v) {
             if (j == 0) own[v] = x[v];
-            else if (tile.has(v)) send_bits(lane, j, lane.team.rank * kPackets + v, x[v]);
+            else send_bits(lane, j, lane.team.rank * kPackets + v, x[v], tile.has(v));
           }
         });
     collect<false>(lane, args, index, 0, own,

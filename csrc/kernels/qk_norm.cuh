@@ -51,11 +51,9 @@ DEVICE void trade_sums(Lane& lane, const Arguments& args, u32 q_pieces, u64 firs
     if (kPass == kMeasure) store(reinterpret_cast<u32*>(args.output) + at, sums[0].word[part]);
     if (kPass == kApply) sums[0].word[part] = load(reinterpret_cast<const u32*>(args.input) + at);
   }
-  if (j && !lane.fault) {
-    // There, the thread for us is the one kRanks - j places on.
-    Packet* theirs = lane.mailbox(lane.team.window[j], 0) - j + (kRanks - j);
-    store_relaxed(theirs, escaped(sums[0]));
-  }
+  // There, the thread for us is the one kRanks - j places on.
+  Packet* theirs = lane.mailbox(lane.team.window[j], 0) - j + (kRanks - j);
+  store_relaxed(theirs, escaped(sums[0]), j && !lane.fault);
   receive(lane, sums, [](int) { return 0; }, [&](int) { return j > 0; });
   UNROLL for (int part = 0; part < 2; ++part) {
     squares.of_rank[token][part][lane.rank_at(j)] = as_float(sums[0].word[part]);
@@ -102,12 +100,11 @@ KERNEL(commkit_qk_norm, Arguments args) {
 
     UNROLL for (int t = 0; t < kTokens; ++t) {
       UNROLL for (int v = 0; v < kPackets; ++v) {
-        if (place[v].column >= width(t, v)) continue;
         float sum = 0;
         UNROLL for (int rank = 0; rank < kRanks; ++rank) sum += squares.of_rank[t][place[v].is_k][rank];
         const float inverse_width = place[v].is_k ? fusion.inverse_width_2 : fusion.inverse_width;
         const Packet norm = normed(x[t][v], inverse_rms(sum, inverse_width, fusion.eps), weight[v], 0);
-        store_masked(row(t, v), place[v].column, place[v].width, norm);
+        store_masked(row(t, v), place[v].column, width(t, v), norm);
       }
     }
   }

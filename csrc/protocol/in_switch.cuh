@@ -11,7 +11,7 @@ DEVICE void arrange(const Lane&, Tile&) {}
 DEVICE void exchange(Lane& lane, const Tile& tile, Packets& x) {
   begin_tile(lane);
   const auto stage = [&](int v, Packet p) {
-    if (tile.has(v) && !lane.fault) store_relaxed(lane.mailbox(lane.team.window[0], v), p);
+    store_relaxed(lane.mailbox(lane.team.window[0], v), p, tile.has(v) && !lane.fault);
   };
   UNROLL for (int v = 0; v < kPackets; ++v) stage(v, x[v]);
   lane.meet();
@@ -22,11 +22,9 @@ DEVICE void exchange(Lane& lane, const Tile& tile, Packets& x) {
     return tile.has(v) && !lane.fault && (piece + tile.row) % kRanks == lane.team.rank;
   };
   UNROLL for (int v = 0; v < kPackets; ++v) {
-    if (is_ours(v)) x[v] = multicast_sum(lane.mailbox(lane.team.multicast, v), Element{});
+    multicast_sum(x[v], lane.mailbox(lane.team.multicast, v), is_ours(v), Element{});
   }
-  UNROLL for (int v = 0; v < kPackets; ++v) {
-    if (is_ours(v)) broadcast(lane, kPackets + v, x[v]);
-  }
+  UNROLL for (int v = 0; v < kPackets; ++v) broadcast(lane, kPackets + v, x[v], is_ours(v));
   receive(lane, x, [](int v) { return kPackets + v; }, [&](int v) { return tile.has(v); });
 
   // A sum that has arrived has been read.

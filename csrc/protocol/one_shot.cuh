@@ -11,7 +11,7 @@ DEVICE void arrange(const Lane&, Tile&) {}
 DEVICE void exchange(Lane& lane, const Tile& tile, Packets& x) {
   begin_tile(lane);
   UNROLL for (int v = 0; v < kPackets; ++v) {
-    if (tile.has(v)) broadcast(lane, lane.team.rank * kPackets + v, x[v]);
+    broadcast(lane, lane.team.rank * kPackets + v, x[v], tile.has(v));
   }
   sum_arrivals<kHearsItself>(lane, x, [&](int v) { return tile.has(v); });
 }

@@ -11,7 +11,7 @@ DEVICE void scatter_sum(Lane& lane, const Arguments& args, u32 index, Packets& x
       [&](int j, const Tile& tile, const Packets& row) {
         UNROLL for (int v = 0; v < kPackets; ++v) {
           if (j == 0) x[v] = row[v];
-          else if (tile.has(v)) send(lane, j, lane.team.rank * kPackets + v, row[v]);
+          else send(lane, j, lane.team.rank * kPackets + v, row[v], tile.has(v));
         }
       });
   const Tile ours(args, args.shard[0], index);

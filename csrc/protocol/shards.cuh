@@ -24,7 +24,7 @@ DEVICE void scatter(Lane& lane, const Arguments& args, u32 index, Read read, Del
 
 DEVICE void broadcast_row(Lane& lane, u32 boxes, const Tile& tile, const Packets& x) {
   UNROLL for (int v = 0; v < kPackets; ++v) {
-    if (tile.has(v)) broadcast_bits(lane, boxes + lane.team.rank * kPackets + v, x[v]);
+    broadcast_bits(lane, boxes + lane.team.rank * kPackets + v, x[v], tile.has(v));
   }
 }
 

@@ -23,7 +23,8 @@ DEVICE void sum_experts(const Arguments& args, const Tile& tile, Packets& x, Ter
     UNROLL for (int s = 0; s < kSums; ++s) {
       x[v + s] = args.input ? tile.read(args.input, v + s) : Packet{};
     }
-    for (u32 first = 0; tile.width && first < args.fusion.terms; first += kTerms) {
+    const bool has_any = tile.has(v) || tile.has(v + kSums - 1);
+    for (u32 first = 0; has_any && first < args.fusion.terms; first += kTerms) {
       Term term[kTerms];
       Packet p[kTerms][kSums];
       UNROLL for (int t = 0; t < kTerms; ++t) {

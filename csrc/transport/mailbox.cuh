@@ -24,29 +24,29 @@ DEVICE Packet escaped(Packet p) {
   return p;
 }
 
-DEVICE void send(Lane& lane, u32 j, u32 box, Packet p) {
-  if (!lane.fault) store_relaxed(lane.mailbox(lane.team.window[j], box), escaped(p));
+DEVICE void send(Lane& lane, u32 j, u32 box, Packet p, bool when = true) {
+  store_relaxed(lane.mailbox(lane.team.window[j], box), escaped(p), when && !lane.fault);
 }
 
 // Fills p[i] from mailbox box_of(i) wherever is_due(i), with all loads in flight together.
 template <int kCount, class BoxOf, class IsDue>
 DEVICE void receive(Lane& lane, Packet (&p)[kCount], BoxOf box_of, IsDue is_due) {
   const auto inbox = [&](int i) { return lane.mailbox(lane.team.window[0], box_of(i)); };
-  UNROLL for (int i = 0; i < kCount; ++i) {
-    if (is_due(i)) p[i] = empty_packet();
-  }
-  bool waiting = !lane.fault;
+  bool late[kCount], waiting = !lane.fault;
+  UNROLL for (int i = 0; i < kCount; ++i) late[i] = is_due(i);
   for (Deadline deadline; waiting;) {
-    UNROLL for (int i = 0; i < kCount; ++i) {
-      if (is_due(i) && is_incomplete(p[i])) p[i] = load_relaxed(inbox(i));
-    }
+    UNROLL for (int i = 0; i < kCount; ++i) load_relaxed(p[i], inbox(i), late[i]);
     waiting = false;
-    UNROLL for (int i = 0; i < kCount; ++i) waiting |= is_due(i) && is_incomplete(p[i]);
+    UNROLL for (int i = 0; i < kCount; ++i) waiting |= late[i] &= is_incomplete(p[i]);
     waiting = waiting && deadline.keep_waiting(lane.team, lane.fault);
   }
-  UNROLL for (int i = 0; i < kCount; ++i) {
-    if (is_due(i) && !lane.fault) store_relaxed(inbox(i), empty_packet());
+  if (RARELY(lane.fault)) {
+    UNROLL for (int i = 0; i < kCount; ++i) {
+      if (is_due(i)) p[i] = empty_packet();
+    }
+    return;
   }
+  UNROLL for (int i = 0; i < kCount; ++i) store_relaxed(inbox(i), empty_packet(), is_due(i));
 }
 
 // Footnotes fill the last fifth of a tile's mailboxes, a word for each packet.
@@ -62,18 +62,21 @@ DEVICE u32 footnote_of(Packet p) {
   return note;
 }
 
-DEVICE void send_bits(Lane& lane, u32 j, u32 box, Packet p) {
-  send(lane, j, box, p);
-  if (RARELY(needs_footnote(p) && !lane.fault)) {
-    store_relaxed(footnote_in(lane, lane.team.window[j], box), footnote_of(p));
+DEVICE void send_bits(Lane& lane, u32 j, u32 box, Packet p, bool when) {
+  send(lane, j, box, p, when);
+  if (RARELY(needs_footnote(p))) {
+    store_relaxed(footnote_in(lane, lane.team.window[j], box), footnote_of(p), when && !lane.fault);
   }
 }
 
 template <int kCount, class BoxOf, class IsDue>
 DEVICE void receive_bits(Lane& lane, Packet (&p)[kCount], BoxOf box_of, IsDue is_due) {
   receive(lane, p, box_of, is_due);
+  bool any = false;
+  UNROLL for (int i = 0; i < kCount; ++i) any |= needs_footnote(p[i]);
+  if (!RARELY(any)) return;
   UNROLL for (int i = 0; i < kCount; ++i) {
-    if (!RARELY(is_due(i) && needs_footnote(p[i]))) continue;
+    if (!is_due(i) || !needs_footnote(p[i])) continue;
     u32* at = footnote_in(lane, lane.team.window[0], box_of(i));
     u32 note = kEmpty;
     for (Deadline deadline; note == kEmpty && deadline.keep_waiting(lane.team, lane.fault);) {

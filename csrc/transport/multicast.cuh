@@ -12,14 +12,14 @@ DEVICE void begin_tile(Lane& lane) {
   fence_aliases();
 }
 
-DEVICE void broadcast(Lane& lane, u32 box, Packet p) {
-  if (!lane.fault) multicast_store(lane.mailbox(lane.team.multicast, box), escaped(p));
+DEVICE void broadcast(Lane& lane, u32 box, Packet p, bool when) {
+  multicast_store(lane.mailbox(lane.team.multicast, box), escaped(p), when && !lane.fault);
 }
 
-DEVICE void broadcast_bits(Lane& lane, u32 box, Packet p) {
-  broadcast(lane, box, p);
-  if (needs_footnote(p) && !lane.fault) {
-    multicast_store(footnote_in(lane, lane.team.multicast, box), footnote_of(p));
+DEVICE void broadcast_bits(Lane& lane, u32 box, Packet p, bool when) {
+  broadcast(lane, box, p, when);
+  if (needs_footnote(p) && when && !lane.fault) {
+    multicast_store(footnote_in(lane, lane.team.multicast, box), footnote_of(p), true);
   }
 }
 

@@ -62,7 +62,7 @@ def test_hierarchical_all_reduce(ranks):
 def interleaved():
     shapes = [(1,), (4096, 8192), (7,), (1, 7168), (300, 1031), (8, 7168), (128, 7168), (513,)]
     for turn, shape in enumerate(shapes):
-        for backend in ("ipc:one_shot", "ipc:two_shot", "triton_rsag"):
+        for backend in ("ipc:one_shot", "ipc:two_shot", "ipc:staged", "triton_rsag"):
             check([Case("all_reduce", shape, FLOATS[turn % 3])], backend)
     return commkit.memory_usage()
 

@@ -20,7 +20,7 @@ from commkit.testing import RankError, Ranks
 from commkit.testing.cases import Case, Problem, require_same_bits
 
 pytestmark = pytest.mark.gpu
-OURS = ("ipc:one_shot", "ipc:two_shot", "triton_rsag")
+OURS = ("ipc:one_shot", "ipc:two_shot", "ipc:staged", "triton_rsag")
 
 
 def without_rank_1(backend, replay, exits):
@@ -238,7 +238,7 @@ def allocation_fails_on_one_rank():
 def sizes_at_the_edges():
     with configured(workspace_mb=8):
         capacity = (8 << 20) // 2
-        for backend in OURS[:2]:
+        for backend in OURS[:3]:
             check(
                 [Case("all_reduce", (n,)) for n in (capacity - 1, capacity + 1, 4 * capacity)],
                 backend,

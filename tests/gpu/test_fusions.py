@@ -106,7 +106,7 @@ def same_bits_everywhere(dtype):
     x, params = problem.inputs[rank()], problem.params[rank()]
     wanted = problem.run(rank()).norm
     for backend, rows in itertools.product(
-        (*ALGORITHMS, "triton_rsag"), (slice(5, 6), slice(0, 40), slice(None))
+        (*ALGORITHMS, "ipc:staged", "triton_rsag"), (slice(5, 6), slice(0, 40), slice(None))
     ):
         part = replace(params, residual=params.residual[rows])
         norm = commkit.fused_all_reduce(x[rows], rank(), None, backend, part).norm

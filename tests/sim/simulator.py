@@ -164,7 +164,8 @@ class Simulator:
         for each in queued:
             for rank, result in each.results.items():
                 each.problem.check(rank, result)
-        mailboxes = self.windows[:, self.target.layout.mailboxes // 4 :]
+        layout = self.target.layout
+        mailboxes = self.windows[:, layout.mailboxes // 4 : layout.staging.mailboxes // 4]
         assert mailboxes.min() == mailboxes.max() == -1, "a mailbox was left full"
 
     def _seat(self, rank):

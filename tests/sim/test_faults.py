@@ -16,7 +16,7 @@ FROM_ONE_RANK = Case("token_all_gather", (1, 512), counts=(1, 0))
 PLANTED = {
     "a missing release": (
         "core/lane.cuh",
-        ("announce<true>(&Control::entered)", "announce<false>(&Control::entered)"),
+        ("announce<true>(&Control::entered", "announce<false>(&Control::entered"),
         [LONG],
     ),
     "a poll of only the first word": (
@@ -36,7 +36,7 @@ PLANTED = {
     ),
     "a store past the end": (
         "core/tile.cuh",
-        ("if (column >= width) return;", ""),
+        ("(at, p, column < width)", "(at, p, true)"),
         [Case("all_reduce", (1000,))],
     ),
     "an ordinary store to a multicast address": (
@@ -71,7 +71,13 @@ def test_a_planted_fault_is_caught(fault, tmp_path):
 
 @pytest.mark.parametrize(
     ("algorithm", "multicast"),
-    [("one_shot", False), ("two_shot", False), ("direct", False), ("in_switch", True)],
+    [
+        ("one_shot", False),
+        ("two_shot", False),
+        ("staged", False),
+        ("direct", False),
+        ("in_switch", True),
+    ],
 )
 def test_an_absent_rank_is_named_and_results_are_poisoned(algorithm, multicast):
     sim = Simulator(4, 1, timeout=True, multicast=multicast)

@@ -36,7 +36,9 @@ def plain_calls(draw, ranks, dtype):
     rows = (
         ranks if op == "all_to_all_single" else draw(st.sampled_from([0, 1, ranks - 1, ranks + 1]))
     )
-    algorithms = ["one_shot", "two_shot", "direct"] if op == "all_reduce" else ["one_shot"]
+    algorithms = (
+        ["one_shot", "two_shot", "staged", "direct"] if op == "all_reduce" else ["one_shot"]
+    )
     return Case(op, (rows, width), dtype), draw(st.sampled_from(algorithms))
 
 
@@ -57,7 +59,7 @@ def fused_calls(draw, ranks, dtype):
     options["residual_reduce_scattered"] = op == NORM and draw(st.booleans())
     moe, add_in = draw(st.sampled_from([None, "reduce", "finalize"])), draw(st.booleans())
     case = Case(op, shape, dtype, quant=quant, moe=moe, add_in=add_in, options=options)
-    return case, draw(st.sampled_from(["one_shot", "two_shot"]))
+    return case, draw(st.sampled_from(["one_shot", "two_shot", "staged"]))
 
 
 @pytest.mark.parametrize("ranks", range(2, 9))
@@ -105,8 +107,9 @@ def test_every_fusion(ranks, algorithm):
 @pytest.mark.parametrize("ranks", [2, 5])
 def test_messages_of_many_steps_with_one_block_resident(ranks):
     sim = Simulator(ranks, 2, sms=1, residency=1)
-    for algorithm in ("one_shot", "two_shot"):
-        sim.queue(Case("all_reduce", (100_003,)), algorithm)
+    for algorithm in ("one_shot", "two_shot", "staged"):
+        sim.queue(Case("all_reduce", (200_003,)), algorithm)
+    sim.queue(Case(NORM, (70, 520), moe="reduce"), "staged")
     sim.queue(Case("token_all_gather", (30, 2056), counts=(30, *[0] * (ranks - 1))))
     sim.run()
 
@@ -163,6 +166,7 @@ def test_bytes_and_trips(ranks):
         (sim.queue(case, "two_shot"), 2, halved),
         (sim.queue(Case(NORM, (ranks, 2048)), "two_shot"), 2, halved),
         (sim.queue(Case("reduce_scatter", case.shape)), 1, halved / 2),
+        (sim.queue(case, "staged"), 1, halved),  # and two barriers, which carry no data
         (sim.queue(case, "direct"), 1, halved),  # what it reads from peers counts too
     ]
     sim.run()

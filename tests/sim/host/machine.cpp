@@ -279,8 +279,9 @@ void check(const void* at, u64 bytes, u64 alignment, bool writes) {
   if (region.rank >= 0 && region.rank != block->stream->rank) launch().counts->sent_bytes += bytes;
 }
 
-void load(const u32* at, u32* words, int count, Order) {
-  shared_region_of(at, count);
+void load(const u32* at, u32* words, int count) {
+  const bool remote = shared_region_of(at, count).rank != block->stream->rank;
+  if (remote) launch().counts->sent_bytes += 4 * count;
   yield();
   for (int i = 0; i < count; ++i) {
     const auto own = block->pending.find(const_cast<u32*>(at + i));
@@ -297,7 +298,7 @@ void store(u32* at, const u32* words, int count, Order order) {
   const Region& region = shared_region_of(at, count);
   const bool remote = region.kind == kWindow && region.rank != block->stream->rank;
   if (remote) launch().counts->sent_bytes += 4 * count;
-  if (order == kSynchronising) {  // releases this thread's stores, and all from before the barrier
+  if (order == kRelease) {  // releases this thread's stores, and all from before the barrier
     land(*block, [](const Pending& p) { return p.thread == thread_index() || p.barrier < block->passed; });
   }
   for (int i = 0; i < count; ++i) {  // a second store to a word replaces the first, in order

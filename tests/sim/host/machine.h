@@ -6,7 +6,7 @@ namespace sim {
 using commkit::u32;
 using commkit::u64;
 
-enum Order { kRelaxed, kSynchronising };
+enum Order { kRelaxed, kRelease };
 
 u32 thread_index();
 u32 block_index();
@@ -26,7 +26,7 @@ void poll();
 void check(const void* at, u64 bytes, u64 alignment, bool writes);
 
 // Accesses to windows go through the weak memory.
-void load(const u32* at, u32* words, int count, Order order);
+void load(const u32* at, u32* words, int count);
 void store(u32* at, const u32* words, int count, Order order);
 u32 atomic_or(u32* at, u32 bits);
 int copies_of(const void* multicast, u32** copies);

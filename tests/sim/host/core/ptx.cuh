@@ -16,7 +16,7 @@
 namespace commkit {
 
 using sim::block_count, sim::block_index, sim::now_ns, sim::thread_index;
-using sim::atomic_or, sim::cluster_arrive, sim::cluster_wait, sim::shuffle;
+using sim::cluster_arrive, sim::cluster_wait, sim::shuffle;
 
 inline void sync_block() { sim::sync_block(false); }
 inline bool sync_block_any(bool vote) { return sim::sync_block(vote); }
@@ -40,22 +40,33 @@ T load(const T* at) { return sim::check(at, sizeof(T), sizeof(T), false), *at; }
 template <class T>
 void store(T* at, T value) { sim::check(at, sizeof(T), sizeof(T), true), *at = value; }
 template <bool>
-Packet load_packet(const void* at) { return load(static_cast<const Packet*>(at)); }
+void load_packet(Packet& p, const void* at, bool when) {
+  if (when) p = load(static_cast<const Packet*>(at));
+}
 template <bool>
-void store_packet(void* at, Packet p) { store(static_cast<Packet*>(at), p); }
+void store_packet(void* at, Packet p, bool when = true) {
+  if (when) store(static_cast<Packet*>(at), p);
+}
 
-inline Packet load_relaxed(const Packet* at) {
-  Packet p;
-  return sim::load(at->word, p.word, 4, sim::kRelaxed), p;
+inline void load_relaxed(Packet& p, const Packet* at, bool when) {
+  if (when) sim::load(at->word, p.word, 4);
 }
-inline u32 load_relaxed(const u32* at, sim::Order order = sim::kRelaxed) {
-  u32 word;
-  return sim::load(at, &word, 1, order), word;
+inline u32 load_relaxed(const u32* at, bool when = true) {
+  u32 word = 0;
+  if (when) sim::load(at, &word, 1);
+  return word;
 }
-inline u32 load_acquire(const u32* at) { return load_relaxed(at, sim::kSynchronising); }
-inline void store_relaxed(Packet* at, Packet p) { sim::store(at->word, p.word, 4, sim::kRelaxed); }
-inline void store_relaxed(u32* at, u32 word) { sim::store(at, &word, 1, sim::kRelaxed); }
-inline void store_release(u32* at, u32 word) { sim::store(at, &word, 1, sim::kSynchronising); }
+inline u32 load_acquire(const u32* at, bool when = true) { return load_relaxed(at, when); }
+inline void store_relaxed(Packet* at, Packet p, bool when) {
+  if (when) sim::store(at->word, p.word, 4, sim::kRelaxed);
+}
+inline void store_relaxed(u32* at, u32 word, bool when = true) {
+  if (when) sim::store(at, &word, 1, sim::kRelaxed);
+}
+inline void store_release(u32* at, u32 word, bool when = true) {
+  if (when) sim::store(at, &word, 1, sim::kRelease);
+}
+inline u32 atomic_or(u32* at, u32 bits, bool when = true) { return when ? sim::atomic_or(at, bits) : 0; }
 
 inline float as_float(u32 bits) { return __builtin_bit_cast(float, bits); }
 inline u32 as_bits(float value) { return __builtin_bit_cast(u32, value); }
@@ -74,32 +85,35 @@ u32 round_pair(float low, float high, Half half) {
   return round_one(low, half) | round_one(high, half) << 16;
 }
 
-template <class T, class Value>
-void multicast_store(T* at, Value value) {
-  u32* copies[128];
-  for (int i = sim::copies_of(at, copies); i--;) store_relaxed(reinterpret_cast<T*>(copies[i]), value);
+inline float widen(u32 half, f16) { return f16_to_float(half); }
+inline float widen(u32 half, bf16) { return as_float(half << 16); }
+template <class Half>
+u32 add_pairs(u32 a, u32 b, Half h) {
+  return round_pair(widen(a, h) + widen(b, h), widen(a >> 16, h) + widen(b >> 16, h), h);
 }
 
-// In fp32 and from the last rank down: the switch promises no order.
-template <class E>
-Packet multicast_sum(const Packet* at, E element) {
-  constexpr bool kIsBf16 = __is_same(E, bf16);
-  const auto widen = [](u32 half) { return kIsBf16 ? as_float(half << 16) : f16_to_float(half); };
+template <class T>
+void multicast_store(T* at, T value, bool when) {
   u32* copies[128];
-  float low[4] = {}, high[4] = {};
+  for (int i = when ? sim::copies_of(at, copies) : 0; i--;) {
+    store_relaxed(reinterpret_cast<T*>(copies[i]), value, true);
+  }
+}
+
+// From the last rank down: the switch promises no order.
+template <class E>
+void multicast_sum(Packet& sum, const Packet* at, bool when, E element) {
+  if (!when) return;
+  u32* copies[128];
+  sum = {};
   for (int i = sim::copies_of(at, copies); i--;) {
-    const Packet p = load_relaxed(reinterpret_cast<Packet*>(copies[i]));
+    Packet p;
+    load_relaxed(p, reinterpret_cast<Packet*>(copies[i]), true);
     for (int w = 0; w < 4; ++w) {
-      low[w] += sizeof(E) == 4 ? as_float(p.word[w]) : widen(p.word[w] & 0xFFFF);
-      high[w] += widen(p.word[w] >> 16);
+      if constexpr (sizeof(E) == 4) sum.word[w] = as_bits(as_float(sum.word[w]) + as_float(p.word[w]));
+      else sum.word[w] = add_pairs(sum.word[w], p.word[w], element);
     }
   }
-  Packet sum;
-  for (int w = 0; w < 4; ++w) {
-    if constexpr (sizeof(E) == 4) sum.word[w] = as_bits(low[w]);
-    else sum.word[w] = round_pair(low[w], high[w], element);
-  }
-  return sum;
 }
 
 }  // namespace commkit
