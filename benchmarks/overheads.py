@@ -55,7 +55,8 @@ def measure() -> list[str]:
     bounded_us, unbounded_us = map(statistics.median, zip(*rounds, strict=True))
 
     start = time.perf_counter()
-    compiler.compile_source(plan.kernel.source, compiler.arch_of(group.topology.capability))
+    unseen = f"{plan.kernel.source}__device__ long unseen = {time.time_ns()};"  # NVRTC caches too
+    compiler.compile_source(unseen, compiler.arch_of(group.topology.capability))
     seconds = time.perf_counter() - start
 
     large = torch.randn(2048, HIDDEN, dtype=torch.bfloat16, device="cuda")

@@ -17,6 +17,7 @@ from commkit.memory.layout import lay_out
 from commkit.memory.workspace import Workspace, shared_workspace, workspace_bytes
 
 MAX_RANKS_ON_HOST = 8
+_PACKET_US = 0.5
 NEEDS_CUDA = "it needs CUDA tensors, and this group has none"
 
 
@@ -77,13 +78,18 @@ class WindowedBackend(CommBackend):
 
     def estimate_us(self, call: Call, algorithm: str, group: Group) -> float | None:
         link, least = cost.link_of(group.topology), cost.least_bytes(call, group.size)
-        if algorithm == "direct":  # it meets twice, and never stages
-            return cost.transfer_us(link, 8, least, 2 if group.topology.link == "shared" else 1.1)
-        if algorithm == "staged":  # its fewer local writes count where memory is the link
-            return cost.transfer_us(link, 14, least, 1.5 if group.topology.link == "shared" else 1)
-        if algorithm == "one_shot" and has_two_halves(call):
+        # Where memory is the link, these two also gain from writing less of it.
+        shared = group.topology.link == "shared"
+        if algorithm == "direct":
+            return cost.transfer_us(link, 8, least, 3 if shared else 1.1)
+        if algorithm == "staged":
+            return cost.transfer_us(link, 10, least, 2 if shared else 1)
+        if not has_two_halves(call):
+            return cost.transfer_us(link, cost.least_trips(call), least)
+        if algorithm == "one_shot":
             return cost.transfer_us(link, 1, call.nbytes * (group.size - 1))
-        return cost.transfer_us(link, cost.least_trips(call), least)
+        # A thread holds a packet for each rank, and takes them through the epilogue in turn.
+        return cost.transfer_us(link, 2, least) + _PACKET_US * (group.size - 1) * bool(call.fusion)
 
     def set_up(self, group: Group) -> None:
         workspace = self.workspace(group)

@@ -79,7 +79,6 @@ class Kernel:
             "kRagged": self.ragged,
             "kStreamed": self.shape.streamed,
             "kBounded": True,
-            "kEarlySignal": False,
             **dict(self.extras),
         }
         lines = ['#include "core/types.cuh"', "namespace commkit {"]

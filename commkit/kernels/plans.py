@@ -191,8 +191,8 @@ def _by_shards(call: Call, target: Target) -> Plan:
         shape = shapes.flat_shape(target.hardware, max(sizes) // pack, 1, ranks)
 
     names = {Kind.SCATTER: "reduce_scatter", Kind.GATHER: "all_gather", Kind.REDUCE: "sharded_norm"}
-    name = names.get(call.kind, "all_to_all")
-    kernel = _kernel(call, target, name, shape, epilogue="interleave" if call.run else None)
+    name = "interleave" if call.run else names.get(call.kind, "all_to_all")
+    kernel = _kernel(call, target, name, shape)
     boxes = ranks * kernel.shape.packets
     if fusion and fusion.sharded:
         boxes *= 2 + fusion.keep_reduced
@@ -200,7 +200,7 @@ def _by_shards(call: Call, target: Target) -> Plan:
         boxes += ceil_div(boxes, 4)  # the footnotes of csrc/transport/mailbox.cuh
 
     if call.run:
-        shards = [Shard(0, size, rank) for rank, size in enumerate(sizes)]
+        shards = [Shard(0, size) for size in sizes]
     else:
         ends, last_rows = itertools.accumulate(sizes), itertools.accumulate(call.counts)
         parts = zip(sizes, ends, call.counts, last_rows, strict=True)

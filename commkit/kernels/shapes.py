@@ -22,9 +22,9 @@ class Hardware:
     strict: bool = False  # launch no more blocks than SMs, for COMMKIT_MAX_SMS
 
 
-def _blocks_per_sm(threads: int, held: int) -> int:
+def _blocks_per_sm(threads: int, held: int, most: int) -> int:
     """As many as the register file allows, for threads that hold that many packets."""
-    return max(1, min(4, (1024 if held <= 2 else 768 if held <= 4 else 512) // threads))
+    return max(1, min(most, (1024 if held <= 2 else 768 if held <= 4 else 512) // threads))
 
 
 def flat_shape(hardware: Hardware, packets: int, multiple: int, fan: int) -> Shape:
@@ -42,7 +42,9 @@ def flat_shape(hardware: Hardware, packets: int, multiple: int, fan: int) -> Sha
     held = multiple
     while held < most and packets > hardware.sms * 4 * 128 * held:
         held = min(most, 2 * held)
-    return Shape(128, held, blocks_per_sm=4, streamed=packets > hardware.sms * 2 * 128 * most)
+    waves = packets / (hardware.sms * 4 * 128 * most)
+    # With several waves, a fourth block only pushes mailboxes out of the cache.
+    return Shape(128, held, blocks_per_sm=3 if waves > 1 and held == 8 else 4, streamed=waves > 0.5)
 
 
 def row_shape(
@@ -72,7 +74,7 @@ def row_shape(
     if threads > _MAX_THREADS:
         return None
     sizes = {"one_row": rows <= hardware.sms, "streamed": rows > 2 * hardware.sms}
-    return Shape(threads, held, blocks_per_sm=_blocks_per_sm(threads, held), **sizes)
+    return Shape(threads, held, blocks_per_sm=_blocks_per_sm(threads, held, 3), **sizes)
 
 
 def qk_shape(hardware: Hardware, tokens: int, pieces: int, ranks: int) -> Shape | None:
@@ -81,9 +83,10 @@ def qk_shape(hardware: Hardware, tokens: int, pieces: int, ranks: int) -> Shape 
     if held > _MAX_PACKETS:
         return None
     threads = max(ceil_div(pieces, held) * WARP, round_up(ranks, WARP))
-    blocks_per_sm = min(8, 1024 // threads)
-    at_once = 1 if tokens <= hardware.sms * blocks_per_sm else _MAX_PACKETS // held
-    at_once = min(at_once, threads // ranks)
-    if at_once > 1:
-        blocks_per_sm = _blocks_per_sm(threads, at_once * held)
-    return Shape(threads, held, blocks_per_sm=blocks_per_sm, tokens=at_once, one_row=at_once == 1)
+    most, at_once = min(_MAX_PACKETS // held, threads // ranks), 1
+    while True:
+        blocks_per_sm = _blocks_per_sm(threads, at_once * held, 8)
+        one_row = tokens <= hardware.sms * blocks_per_sm * at_once
+        if one_row or 2 * at_once > most:
+            return Shape(threads, held, 1, blocks_per_sm, at_once, one_row=one_row)
+        at_once *= 2

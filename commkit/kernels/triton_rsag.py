@@ -16,6 +16,7 @@ from commkit.kernels.shapes import Hardware
 from commkit.memory.layout import Layout
 
 _TILE_WORDS = 4096  # over all ranks; a gather's footnotes take as many again
+_STREAMED = tl.constexpr("evict_first")  # keeps the mailboxes in the cache
 _ELEMENTS = {torch.bfloat16: tl.bfloat16, torch.float16: tl.float16, torch.float32: tl.float32}
 _RUN_TIME = ["multicast", "rank", "ticket", "op", "timeout_ticks", "controls", "mailboxes", "tiles"]
 _RUN_TIME += ["run", *(f"end{owner}" for owner in range(8))]
@@ -110,9 +111,9 @@ def rsag_kernel(
         at = tile.to(tl.int64) * WORDS + columns
         in_shard, in_ours = at < (end - begin) * 4, at < own_size * 4
         if ELEMENT is None:
-            x = tl.load(source + at, in_ours, other=0)
+            x = tl.load(source + at, in_ours, 0, eviction_policy=_STREAMED)
         else:
-            x = tl.load(source + begin * 4 + at, in_shard, other=0)
+            x = tl.load(source + begin * 4 + at, in_shard, 0, eviction_policy=_STREAMED)
         if tile == tl.program_id(0):
             step, fault = lane.open_lane(team, peers, ticket, RANKS)
         else:
@@ -136,13 +137,14 @@ def rsag_kernel(
                 packet = tile.to(tl.int64) * (WORDS // 4) + columns // 4
                 place = ((packet // run) * (RANKS - 1) + rows) * run * 4 + at
                 place = tl.max_contiguous(tl.multiple_of(place, (1, 4)), (1, 4))
-            tl.store(target + place, tl.where(rows == rank, x, words), in_shard)
+            words = tl.where(rows == rank, x, words)
+            tl.store(target + place, words, in_shard, eviction_policy=_STREAMED)
         else:
             sent = in_shard & others & (fault == 0)
             tl.store(window + peers[:, None] + outbox, _escaped(x), sent)
             words, fault = lane.receive(team, inbox, in_ours & others, fault)
             total = _sum_in_order(tl.where(rows == rank, x, words), ELEMENT, RANKS)
-            tl.store(target + at, total[None, :], in_ours)
+            tl.store(target + at, total[None, :], in_ours, eviction_policy=_STREAMED)
         tile += tl.num_programs(0)
 
     if DEPENDENT:
@@ -162,7 +164,7 @@ def plan(call: Call, hardware: Hardware, layout: Layout, multicast: bool, pdl: b
     rows = triton.next_power_of_2(ranks)
     sizes = [size * call.dtype.itemsize // PACKET_BYTES for size in call.sizes()]
     ends = [*itertools.accumulate(sizes), *[0] * (8 - ranks)]
-    words = min(1024, _TILE_WORDS // rows)
+    words = min(2048, _TILE_WORDS // rows)
     tiles = ceil_div(4 * max(sizes), words)
     arguments = {
         **{f"end{owner}": end for owner, end in enumerate(ends)},

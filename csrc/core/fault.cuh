@@ -30,20 +30,28 @@ DEVICE u32 found_here(const Team& team, Fault fault) { return fault | team.rank 
 // Counters wrap.
 DEVICE bool is_behind(u32 counter, u32 target) { return static_cast<i32>(counter - target) < 0; }
 
+struct Look {
+  u32 fault, since;
+};
+
+// `since` is 0 at a wait's first look. A tick is 2^20 ns.
+OUT_OF_LINE Look look_at_clock(const Team& team, u32 since) {
+  const u32 now = static_cast<u32>(now_ns() >> 20) | 1, told = load_relaxed(&header_of(team)->fault);
+  if (since == 0) since = now;
+  return {!told && now - since > team.timeout_ticks ? found_here(team, kTimeout) : told, since};
+}
+
 // One wait. It looks at the clock only now and then, so a short wait pays for a counter alone.
 class Deadline {
   static constexpr u32 kPollsPerLook = 256;
-  static constexpr int kTickShift = 20;  // a tick is 2^20 ns
   u32 polls_ = 0, since_ = 0;
 
  public:
   DEVICE bool keep_waiting(const Team& team, u32& fault) {
-    if (fault) return false;
-    if (!RARELY(kBounded && ++polls_ % kPollsPerLook == 0)) return true;
-    const u32 now = static_cast<u32>(now_ns() >> kTickShift) | 1;
-    if (since_ == 0) since_ = now;
-    fault = load_relaxed(&header_of(team)->fault);
-    if (!fault && now - since_ > team.timeout_ticks) fault = found_here(team, kTimeout);
+    if (RARELY(kBounded && ++polls_ % kPollsPerLook == 0 && !fault)) {
+      const Look look = look_at_clock(team, since_);
+      fault = look.fault, since_ = look.since;
+    }
     return !fault;
   }
 };

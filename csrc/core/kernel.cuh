@@ -4,17 +4,15 @@
 
 namespace commkit {
 
-// A dependent grid still waits for all of our stores, so the signal only lets it become resident.
-// That pays for clusters, which are slow to start; other grids would just crowd the SMs.
-constexpr bool kSignalsEarly = kCluster > 1 || kEarlySignal;
-
+// The signal only lets a dependent grid become resident: its own wait still lasts until all of our
+// stores are done. A short kernel signals at once, to hide that launch; a long one would be crowded.
 DEVICE void begin_kernel() {
   wait_for_prior_grid();
-  if (kSignalsEarly) launch_next_grid();
+  if (kOneRow) launch_next_grid();
 }
 
 DEVICE void end_kernel(Lane& lane) {
-  if (!kSignalsEarly) launch_next_grid();
+  if (!kOneRow) launch_next_grid();
   lane.close();
 }
 

@@ -3,6 +3,7 @@
 #include "machine.h"
 
 #define DEVICE inline
+#define OUT_OF_LINE inline
 #define UNROLL
 #define NO_UNROLL
 #define KERNEL(name, parameter)                                                       \

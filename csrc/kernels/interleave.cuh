@@ -1,0 +1,44 @@
+// A gather along an inner dimension: the output takes `run` elements from each rank in turn.
+#pragma once
+#include "core/kernel.cuh"
+#include "protocol/shards.cuh"
+
+namespace commkit {
+
+static_assert(kBoxes * 4 >= kShardBoxes * 5);
+
+// Writes a packet of `count` elements that starts `place` into a run.
+DEVICE void store_in_runs(const Arguments& args, Element* run, u64 place, u32 count, Packet p) {
+  if (!kRagged || (is_aligned(run + place) && place + kPack <= args.run)) {
+    return store_packet<kStreamed>(run + place, p, count > 0);
+  }
+  UNROLL for (u32 i = 0; i < kPack; ++i) {
+    if (i < count) store(&run[place].bits, element_of(p, i));
+    if (++place == args.run) place = 0, run += kRanks * args.run;
+  }
+}
+
+// Every shard is the whole input, so one division serves all ranks.
+KERNEL(commkit_interleave, Arguments args) {
+  Lane lane(args.team);
+  begin_kernel();
+  FOR_EACH_ROW(index, args) {
+    const Tile ours(args, args.shard[0], index);
+    Packets x;
+    ours.read(args.input, x);
+    u64 runs[kPackets];
+    UNROLL for (int v = 0; v < kPackets; ++v) runs[v] = (ours.offset + ours.column[v]) / args.run;
+    begin_tile(lane);
+    broadcast_row(lane, 0, ours, x);
+    collect<kHearsItself>(lane, args, index, 0, x, [&](int j, const Tile&, Packets& row) {
+      UNROLL for (int v = 0; v < kPackets; ++v) {
+        Element* run = args.output + (runs[v] * kRanks + lane.rank_at(j)) * args.run;
+        const u64 place = ours.offset + ours.column[v] - runs[v] * args.run;
+        store_in_runs(args, run, place, ours.has(v) ? ours.width - ours.column[v] : 0, row[v]);
+      }
+    });
+  }
+  end_kernel(lane);
+}
+
+}  // namespace commkit
