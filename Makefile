@@ -2,7 +2,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 # Empty takes the newest torch that installs.
 TORCH ?= ==2.13.0
-ENGINES := vllm==0.35.0 sglang==1.0.1
+ENGINES := vllm==0.35.0 sglang==1.0.1 llguidance xgrammar mistral_common oss-harmony \
+  outlines_core lark gguf compressed-tensors
 
 .PHONY: demo test lint test-engines
 
@@ -18,13 +19,11 @@ lint: .venv/.installed-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 
-# Each engine pins its own torch, so each gets an environment of several GB.
 test-engines:
-	set -e; for engine in $(ENGINES); do \
-	  name=$${engine%%=*}; $(PYTHON) -m venv .venv-$$name; \
-	  .venv-$$name/bin/pip install -q $$engine pytest pytest-timeout -e .; \
-	  .venv-$$name/bin/python -m pytest tests/engines/test_$$name.py; \
-	done
+	$(PYTHON) -m venv .venv-engines
+	.venv-engines/bin/pip install -q -r tests/engines/requirements.txt -e .
+	.venv-engines/bin/pip install -q --no-deps $(ENGINES)
+	.venv-engines/bin/python -m pytest tests/engines
 
 .venv/.installed: pyproject.toml
 	$(PYTHON) -m venv .venv
