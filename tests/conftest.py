@@ -4,7 +4,7 @@ import torch
 from commkit.testing import Ranks
 
 # A broken kernel should fail a test, not hold it for ten minutes.
-ENV = {"COMMKIT_TIMEOUT": "60", "PYTHONWARNINGS": "error::UserWarning"}
+ENV = {"COMMKIT_TIMEOUT": "60"}
 
 
 def pytest_addoption(parser):

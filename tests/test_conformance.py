@@ -1,3 +1,5 @@
+import warnings
+
 import pytest
 from helpers import configured
 
@@ -6,7 +8,8 @@ from commkit.testing import check_backend
 
 
 def conform(backend, exact, **variables):
-    with configured(**variables):
+    with configured(**variables), warnings.catch_warnings():
+        warnings.simplefilter("error")
         return check_backend(backend, exact=exact)
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import threading
 import time
 from collections import deque
 from collections.abc import Iterator
@@ -15,12 +16,14 @@ from commkit.backends import cost
 from commkit.backends.distributed import Channel, DistributedBackend
 from commkit.backends.windowed import NEEDS_CUDA
 from commkit.call import Call, PlainRunner
+from commkit.config import log
 from commkit.errors import CommTimeoutError
 from commkit.group.group import Group, is_capturing
 from commkit.memory import cuda
 
 _BASE_US = 8.0  # with a ring's trips, the published 15 to 18 us on 8 Hopper GPUs
 _EFFICIENCY = 0.95
+_ABORT_SECONDS = 5.0
 
 
 @contextlib.contextmanager
@@ -53,6 +56,7 @@ class NcclChannel(Channel):
         self.pending: deque[tuple[torch.cuda.Event, str]] = deque()
         self.entered: tuple[float, str] | None = None  # NCCL may also block the host, to connect
         self._since: float | None = None
+        self._aborting: threading.Thread | None = None
 
     def connect_all(self) -> None:
         """NCCL connects at first use, which a capture must not be."""
@@ -78,7 +82,21 @@ class NcclChannel(Channel):
             if now - since > timeout and not self.group.failure:
                 message = f"{self.group.name}: {op} on NCCL timed out after {timeout:g} s"
                 self.group.fail(CommTimeoutError(message))
-                self.peers.abort()
+                self._abort()
+
+    def _abort(self) -> None:
+        """NCCL does not return from this while a CUDA graph that holds its calls is alive."""
+        if self._aborting is None:
+            self._aborting = threading.Thread(target=self.peers.abort, daemon=True)
+            self._aborting.start()
+
+    def close(self) -> None:
+        self._abort()
+        assert self._aborting
+        self._aborting.join(_ABORT_SECONDS)
+        if self._aborting.is_alive():
+            log.warning("NCCL keeps %s until the graphs that use it are deleted", self.group.name)
+        del self.peers
 
 
 class NcclBackend(DistributedBackend):

@@ -1,3 +1,6 @@
+import os
+import warnings
+
 import pytest
 import torch
 from helpers import captured, check, configured, full, rank, size
@@ -13,7 +16,10 @@ SIZES = [2, 3, 4, 8]
 
 
 def conform(backend, exact=True, replay=True):
-    return check_backend(backend, exact=exact, replay=replay)
+    with warnings.catch_warnings(record=True) as caught:
+        served = check_backend(backend, exact=exact, replay=replay)
+    assert not [str(warning.message) for warning in caught]
+    return served
 
 
 @pytest.mark.parametrize("ranks", SIZES)
@@ -30,8 +36,6 @@ def test_gloo_with_cuda_tensors(gpu, ranks):
 
 def as_separate_hosts():
     """Lets any NCCL run with ranks that share a GPU, over sockets."""
-    import os
-
     if torch.cuda.device_count() < size():
         os.environ["NCCL_HOSTID"] = f"host-{rank()}"
 
@@ -176,3 +180,23 @@ def test_nvshmem(ranks):
     pytest.importorskip("nvshmem")
     with Ranks(ranks, env={"COMMKIT_TIMEOUT": "60", "NVSHMEM_DISABLE_NCCL": "1"}) as pool:
         pool.run(nvshmem_rounds)
+
+
+def join_a_running_nvshmem():
+    import nvshmem.core
+    from cuda.core import Device
+
+    (gpu := Device(torch.cuda.current_device())).set_current()
+    ids = [nvshmem.core.get_unique_id(empty=rank() > 0)]
+    torch.distributed.broadcast_object_list(ids)
+    nvshmem.core.init(gpu, ids[0], rank(), size(), initializer_method="uid")
+    check([Case("all_reduce", (4099,))], "nvshmem:native", exact=False)
+    commkit.shutdown()
+    assert nvshmem.core.n_pes() == size()
+    nvshmem.core.finalize()
+
+
+def test_nvshmem_that_is_already_running():
+    pytest.importorskip("nvshmem")
+    with Ranks(2, env={"NVSHMEM_DISABLE_NCCL": "1"}) as pool:
+        pool.run(join_a_running_nvshmem, timeout=60)

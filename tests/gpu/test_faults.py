@@ -85,9 +85,18 @@ def nccl_without_rank_1():
             commkit.synchronize()
 
 
+def shutdown_with_a_live_nccl_graph():
+    with configured():
+        commkit.all_reduce(x := full(1), backend="nccl")
+        graph, out = captured(lambda: commkit.all_reduce(x, backend="nccl"))
+        graph.replay()
+    return out[0].item()
+
+
 def test_nccl_has_the_deadline_too():
     with Ranks(2) as ranks:
         ranks.run(nccl_without_rank_1, timeout=60)
+        assert ranks.run(shutdown_with_a_live_nccl_graph, timeout=40) == [2, 2]
 
 
 def every_bit_pattern():
