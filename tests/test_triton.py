@@ -45,7 +45,9 @@ def compile_ptx(case, capability, multicast):
     signature["distances"] = "*i64"
     aligned = {(names.index(n),): [["tt.divisibility", 16]] for n in ("source", "target", "window")}
     source = triton.compiler.ASTSource(rsag_kernel, signature, constants, aligned)
-    return triton.compile(source, GPUTarget("cuda", capability, 32)).asm["ptx"]
+    return triton.compile(
+        source, GPUTarget("cuda", capability, 32), {"enable_fp_fusion": False}
+    ).asm["ptx"]
 
 
 @pytest.mark.parametrize("capability", [90, 100])

@@ -45,6 +45,12 @@ def pick(values: tl.tensor, places: tl.tensor, place: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def unless(fault: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    """Widens the integer, since the interpreter mistypes a broadcast boolean."""
+    return mask & (tl.zeros(mask.shape, tl.int32) + fault == 0)
+
+
+@triton.jit
 def give_up(team: tl.tuple, polls: tl.tensor, since: tl.tensor) -> tl.tuple:
     """A fault word or 0, and when the wait began. It looks at the clock only now and then."""
     window, _, rank, timeout_ticks = team
@@ -86,7 +92,7 @@ def announce(
     RANKS: tl.constexpr,
 ) -> None:
     window, control, rank, _ = team
-    due = (tl.arange(0, peers.shape[0]) < RANKS) & (fault == 0)
+    due = unless(fault, tl.arange(0, peers.shape[0]) < RANKS)
     ptx_store(STORE, window + peers + control + 1 + rank, step + 0 * due.to(tl.int32), due)
 
 
@@ -96,7 +102,9 @@ def open_lane(team: tl.tuple, peers: tl.tensor, ticket: tl.tensor, RANKS: tl.con
     window, control, rank, _ = team
     words, counts = tl.arange(0, 16), tl.program_id(0) == 0
     at = tl.where(words < 12, control + words, words - 12)
-    wanted = (words <= RANKS) | (words == 12 + FAULT) | ((words >= 12 + LAUNCHES) & counts)
+    wanted = (
+        (words <= RANKS) | (words == 12 + FAULT) | (words >= tl.where(counts, 12 + LAUNCHES, 16))
+    )
     seen = tl.atomic_or(window + at, (words == 0).to(tl.int32), wanted, "acquire", "sys")
 
     state, fault = pick(seen, words, 0), pick(seen, words, 12 + FAULT)
@@ -137,7 +145,7 @@ def receive(team: tl.tuple, inbox: tl.tensor, due: tl.tensor, fault: tl.tensor) 
         verdict = tl.max(tl.where(words == EMPTY, found + 1, 0))
         waiting, fault = verdict == 1, tl.maximum(verdict - 1, 0)
         polls += 1
-    tl.store(inbox, EMPTY, due & (fault == 0))
+    tl.store(inbox, EMPTY, unless(fault, due))
     return words, fault
 
 
@@ -164,7 +172,7 @@ def close_lane(
             told = tl.atomic_or(window + FAULT, 0, sem="acquire", scope="sys")
             if told != 0:
                 fault, missing = told, tl.load(window + MISSING, volatile=True)
-            news = (ranks < RANKS) & (told == 0)
+            news = unless(told, ranks < RANKS)
             tl.store(window + peers + MISSING, missing, news)
             tl.store(report + REPORT_MISSING, missing)
             tl.store(report + REPORT_OP, op)

@@ -122,7 +122,7 @@ def rsag_kernel(
         outbox, inbox = slot + rank * WORDS + columns, window + slot + rows * WORDS + columns
 
         if ELEMENT is None:
-            due, notes = in_ours & (fault == 0), ROWS * WORDS
+            due, notes = lane.unless(fault, in_ours), ROWS * WORDS
             _broadcast(window, peers, multicast * 4, outbox, _escaped(x), due, others, MULTICAST)
             noted = due & (_escaped(x) == lane.ESCAPE)
             if tl.max(noted.to(tl.int32)) > 0:
@@ -140,7 +140,7 @@ def rsag_kernel(
             words = tl.where(rows == rank, x, words)
             tl.store(target + place, words, in_shard, eviction_policy=_STREAMED)
         else:
-            sent = in_shard & others & (fault == 0)
+            sent = lane.unless(fault, in_shard & others)
             tl.store(window + peers[:, None] + outbox, _escaped(x), sent)
             words, fault = lane.receive(team, inbox, in_ours & others, fault)
             total = _sum_in_order(tl.where(rows == rank, x, words), ELEMENT, RANKS)
@@ -182,6 +182,7 @@ def plan(call: Call, hardware: Hardware, layout: Layout, multicast: bool, pdl: b
         "INTERLEAVE": bool(call.run),
         "MULTICAST": multicast and call.kind == Kind.GATHER,
         "DEPENDENT": pdl,
+        "enable_fp_fusion": False,
         "num_warps": lane.THREADS.value // WARP,
     }
     return RsagPlan(min(tiles, pool.lanes, hardware.sms * (1 if hardware.strict else 4)), arguments)
