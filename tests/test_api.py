@@ -76,6 +76,9 @@ def views_on_one_rank():
     assert torch.equal(commkit.reduce_scatter(x), expected.chunk(3)[rank()])
     assert commkit.all_gather(base[rank()]).tolist() == [0, 1, 2]
     assert commkit.all_reduce(base[2]).shape == ()
+    assert commkit.all_gather(base[4::7][:1]).tolist() == [4] * 3
+    assert commkit.all_reduce(base[:1].expand(2, 3) + 0, out=base.new_empty(3, 2).T).shape == (2, 3)
+    assert commkit.reduce_scatter(base[:3], out=base.clone()[::5][:1]).item() == 3 * rank()
     assert commkit.all_gather(base[:0].view(2, 0)).shape == (2, 0)
 
 

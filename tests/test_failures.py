@@ -50,6 +50,18 @@ def test_a_tuning_file_on_one_rank_only(cpu, tmp_path):
     }
 
 
+def corrected_setting():
+    with configured(backend="glo"):
+        with pytest.raises(commkit.ConfigError, match="Did you mean gloo"):
+            commkit.all_reduce(full(1))
+        os.environ["COMMKIT_BACKEND"] = "gloo"
+        return commkit.all_reduce(full(1))[0].item()
+
+
+def test_a_corrected_setting_needs_no_shutdown(cpu):
+    assert cpu(2).run(corrected_setting) == [2, 2]
+
+
 def another_version():
     from unittest import mock
 

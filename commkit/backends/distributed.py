@@ -26,7 +26,8 @@ _reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_sc
 
 
 def as_bytes(tensor: Tensor) -> Tensor:
-    return tensor.view(-1).view(torch.uint8) if tensor.numel() else tensor.new_empty(0).byte()
+    """Of a contiguous tensor, whose strides may be anything if it has one element or none."""
+    return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
 
 
 def interleave(gathered: Tensor, out: Tensor, ranks: int, run_bytes: int) -> None:

@@ -102,6 +102,11 @@ def close_groups(identity: object = None) -> None:
             last_first.callback(group.wait_for_device)
 
 
+def forget(group: Group) -> None:
+    for key in [key for key, live in _groups.items() if live is group]:
+        _groups.pop(key).close()
+
+
 def abandon_all() -> None:
     """At exit: no thread may be inside a library while Python unloads it."""
     for group in _groups.values():

@@ -8,9 +8,10 @@ from commkit.backends.base import CommBackend
 from commkit.backends.composed import compose
 from commkit.call import Call, Runner
 from commkit.config import log
-from commkit.errors import ConfigError, UnsupportedError
+from commkit.errors import ConfigError, MismatchError, UnsupportedError
 from commkit.group.group import Group, Resource, refuse_during_capture
 from commkit.group.meeting import by_rank
+from commkit.group.membership import forget
 from commkit.selection import choice, registry, tuning
 from commkit.selection.choice import Explanation, Option
 
@@ -19,7 +20,11 @@ _FALLBACKS = ("local", "nccl", "gloo")
 
 
 def router_of(group: Group) -> "Router":
-    return group.resource(Router, lambda: Router(group))
+    try:
+        return group.resource(Router, lambda: Router(group))
+    except (ConfigError, MismatchError):
+        forget(group)  # all ranks are here, and the next call reads the settings again
+        raise
 
 
 def check_backend(backend: BackendLike) -> BackendLike:
