@@ -1,5 +1,6 @@
 """The timer of all benchmarks. Collective on the world; the slowest rank counts."""
 
+import itertools
 import statistics
 import time
 from collections.abc import Callable
@@ -40,20 +41,19 @@ def time_graph(call: Callable[[], object], repeats: int = 5, calls: int = CALLS)
         finally:
             graph.capture_end()
 
-    def sample(replays: int) -> float:
-        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-        for _ in range(2):  # the ranks fall into step, and the host gets ahead
-            graph.replay()
-        start.record()
-        for _ in range(replays):
-            graph.replay()
-        end.record()
-        end.synchronize()
-        return float(start.elapsed_time(end)) * 1e3 / (replays * calls)
+    def sample(count: int, replays: int) -> Timing:
+        marks = [torch.cuda.Event(enable_timing=True) for _ in range(count + 1)]
+        # Before the first mark the ranks fall into step, and the host gets ahead.
+        for mark in marks:
+            for _ in range(replays):
+                graph.replay()
+            mark.record()
+        marks[-1].synchronize()
+        spans = [start.elapsed_time(end) for start, end in itertools.pairwise(marks)]
+        return _summary([ms * 1e3 / (replays * calls) for ms in spans])
 
     dist.barrier()
-    replays = max(1, min(20, int(2000 / (calls * _summary([sample(1)]).us))))
-    return _summary([sample(replays) for _ in range(repeats)])
+    return sample(repeats, max(1, min(20, int(2000 / (calls * sample(1, 1).us)))))
 
 
 def time_eager(call: Callable[[], object], on_gpu: bool, repeats: int = 3) -> Timing:
