@@ -25,6 +25,7 @@ _COMBINE: dict[str, Callable[..., Tensor]] = {
 REDUCE_OPS = tuple(_COMBINE)
 
 
+@torch.no_grad()
 def reduce_in_order(terms: Sequence[Tensor], op: str = "SUM") -> Tensor:
     """Floats below fp32 are combined in fp32 and rounded once; all else in its own type."""
     dtype = terms[0].dtype

@@ -1,7 +1,9 @@
 """The contract of the public functions, with literal values."""
 
+import itertools
 import subprocess
 import sys
+import weakref
 from dataclasses import replace
 
 import pytest
@@ -11,6 +13,7 @@ from helpers import bare_group, configured, device, full, rank, size
 
 import commkit
 from commkit import FusionOp, FusionParams, ReduceOp
+from commkit.testing.cases import require_close_norm
 
 DEVICES = ["cpu", pytest.param("gpu", marks=pytest.mark.gpu)]
 
@@ -170,6 +173,30 @@ def test_fused_shapes(ranks):
     ranks(2).run(leading_dimensions)
 
 
+def one_shape_in_many_guises():
+    base = torch.arange(65.0, device=device()) % 7
+    guises = [base[:64].view(8, 8), base[1:].view(8, 8), base[:64].view(8, 8).T]
+    guises.append(guises[0].clone().requires_grad_())
+    for x, residual, eps in itertools.product(guises, guises, (1e-6, 50.0)):
+        params = FusionParams(
+            FusionOp.RESIDUAL_RMS_NORM, residual=residual, norm_weight=x[0], eps=eps
+        )
+        out = commkit.fused_all_reduce(x, rank(), None, fusion_params=params)
+        wanted = commkit.reference.fused_all_reduce([x, x], [params, params])[0]
+        assert torch.equal(out.residual, wanted.residual) and not out.norm.requires_grad
+        require_close_norm("norm", out.norm, wanted.norm.detach())
+
+    x = base[:40].view(5, 8).clone()
+    commkit.fused_all_reduce(x, rank(), None, None, replace(params, residual=x))
+    held = weakref.ref(x)
+    del x
+    assert held() is None
+
+
+def test_a_remembered_route_follows_its_arguments_and_holds_none(ranks):
+    ranks(2).run(one_shape_in_many_guises)
+
+
 def bad_arguments():
     x, r = full(1, 4 * 24).view(4, 24), rank()
     good = FusionParams(FusionOp.RESIDUAL_RMS_NORM, residual=x, norm_weight=x[0])
@@ -208,6 +235,10 @@ def bad_arguments():
         (ValueError, "residual has no meaning", lambda: fused(fusion_op=FusionOp.NONE)),
         (ValueError, "block of 16", lambda: fused(quant=commkit.NVFP4(1.0))),
         (ValueError, "group_size", lambda: fused(quant=commkit.FP8PerGroup())),
+        (TypeError, "keep_norm must be a bool", lambda: fused(keep_norm=torch.tensor(True))),
+        (TypeError, "total_num_tokens must be an", lambda: fused(total_num_tokens=4.0)),
+        (TypeError, "group_size must be an", lambda: fused(quant=commkit.FP8PerGroup(8.0))),
+        (ValueError, "residual must be dense", lambda: fused(residual=x.to_sparse())),
         (ValueError, "eps must be", lambda: fused(eps=-1.0)),
         (ValueError, "moe.scales must", lambda: fused(moe=commkit.MoeReduce(x[None], x))),
         (
@@ -222,6 +253,9 @@ def bad_arguments():
             lambda: commkit.all_reduce(x, backend="local"),
         ),
     ]
+    # The valid twins come first, so that a remembered route cannot let a mistake through.
+    fused(), fused(total_num_tokens=4), fused(quant=commkit.FP8PerGroup(8))
+    commkit.fused_parallel_qknorm(x.clone(), x.clone(), x[0], x[0])
     for error, message, mistake in mistakes:
         with pytest.raises(error, match=message):
             mistake()

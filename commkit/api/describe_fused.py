@@ -4,8 +4,10 @@ import math
 import operator
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
-from numbers import Real
+from numbers import Integral, Real
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -38,6 +40,7 @@ from commkit.numerics import E4M3, column_major_scales
 MAX_HIDDEN = 1 << 24
 
 _DTYPES = (*FLOATS, torch.float64)
+_INTEGERS = (Integral, np.bool_, torch.SymInt)
 _OPS = {
     "fused_all_reduce": (Kind.REDUCE, FusionOp.RESIDUAL_RMS_NORM),
     "fused_reduce_scatter": (Kind.SCATTER, FusionOp.RS_RESIDUAL_RMS_NORM),
@@ -97,6 +100,15 @@ def check_number(name: str, value: object, least: float = -math.inf) -> None:
         raise ValueError(f"{name} must be finite{' and not negative' * (least == 0)}, not {value}")
 
 
+def _check_integers(record: Any, prefix: str = "") -> None:
+    """Counts and flags decide the route, and nothing may wait for a device to learn them."""
+    for field in fields(record):
+        value = getattr(record, field.name)
+        if isinstance(field.default, int) and not isinstance(value, _INTEGERS):
+            kind = "a bool" if isinstance(field.default, bool) else "an integer"
+            raise TypeError(f"{prefix}{field.name} must be {kind}, not {type(value).__name__}")
+
+
 def _check_width(name: str, width: int) -> None:
     if not 0 < width <= MAX_HIDDEN:
         raise ValueError(f"{name} must have 1 to {MAX_HIDDEN} columns, not {width}")
@@ -146,8 +158,9 @@ def _quantiser(quant: object, width: int, device: torch.device) -> QuantSpec | N
     if isinstance(quant, FP8PerToken):
         return QuantSpec("fp8_per_token")
     if isinstance(quant, FP8PerGroup):
-        size = quant.group_size
-        if not isinstance(size, int) or size < 1 or width % size:
+        _check_integers(quant, "quant.")
+        size = int(quant.group_size)
+        if size < 1 or width % size:
             raise ValueError(
                 f"quant.group_size must divide the hidden size {width}, and is {size!r}"
             )
@@ -169,6 +182,7 @@ def _quantiser(quant: object, width: int, device: torch.device) -> QuantSpec | N
 def describe_fused(
     op: str, x: Tensor | None, params: FusionParams, rank: int, ranks: int
 ) -> FusedCall:
+    _check_integers(params)
     kind, fusion_op = _OPS[op][0], FusionOp(params.fusion_op)
     like, shape, moe = _source(x, params)
     sharded = kind == Kind.REDUCE and bool(params.residual_reduce_scattered)

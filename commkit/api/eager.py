@@ -1,5 +1,6 @@
 """Runs calls. One that has come before costs a dictionary look-up, an allocation and a launch."""
 
+import contextlib
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -9,6 +10,7 @@ from torch import Tensor
 from commkit.api.dense import as_matrix, dense, dense_params, has_dense_rows, is_dense, overlap
 from commkit.api.describe import Shape, check_output, check_tensor, describe
 from commkit.api.describe_fused import allocate, describe_fused, describe_qk_norm
+from commkit.api.signature import signature
 from commkit.call import Call, Runner
 from commkit.errors import MismatchError
 from commkit.fusion import FusedOutput, FusionParams
@@ -48,6 +50,15 @@ def _known(key: object) -> _Route | None:
     return route if route is not None and route.is_current() else None
 
 
+def _remember(key: object, route: _Route) -> _Route:
+    if len(_routes) >= _MAX_ROUTES:
+        _routes.clear()
+    if not route.group.config.check:
+        with contextlib.suppress(TypeError):  # a caller's backend object need not be hashable
+            _routes[key] = route
+    return route
+
+
 def _bind(
     key: object, call: Call, member: Membership, like: Tensor, backend: BackendLike
 ) -> _Route:
@@ -57,12 +68,7 @@ def _bind(
     router = router_of(group)
     if group.config.check:
         _compare_calls(group, call, like, router.choose(call, backend)[0].label)
-    route = _Route(group, current_world(), router.bind(call, backend))
-    if len(_routes) >= _MAX_ROUTES:
-        _routes.clear()
-    if not group.config.check:
-        _routes[key] = route
-    return route
+    return _remember(key, _Route(group, current_world(), router.bind(call, backend)))
 
 
 def _compare_calls(group: Group, call: Call, like: Tensor, label: str) -> None:
@@ -164,17 +170,37 @@ def _route(call: Call, member: Membership, like: Tensor, backend: BackendLike) -
 def fused(
     op: str, x: Tensor | None, member: Membership, backend: BackendLike, params: FusionParams
 ) -> FusedOutput:
+    key = (op, member.identity, backend, signature(x), signature(params))
+    route = _known(key) or _remember(key, _route_fused(op, x, member, backend, params))
+    return route.run(x, params)  # type: ignore[no-any-return]
+
+
+def _route_fused(
+    op: str, x: Tensor | None, member: Membership, backend: BackendLike, params: FusionParams
+) -> _Route:
+    """A route from the caller's arguments to the results, for all of this signature."""
     described = describe_fused(op, x, params, member.rank, len(member.ranks))
-    call, own_rows = described.call, None
-    route = _route(call, member, described.like, backend)
-    out = flat = allocate(described, params)
-    if len(described.all_rows) != 1:
-        matrices = {name: as_matrix(x) for name, x in vars(out).items() if name != "scale"}
-        flat = replace(out, **matrices)
+    call, like, own_rows = described.call, described.like, None
+    route = _route(call, member, like, backend)
+    described = replace(described, like=torch.empty(0, dtype=like.dtype, device=like.device))
     if call.counts and params.add_in is not None and len(params.add_in) != call.counts[member.rank]:
         own_rows = slice(sum(call.counts[: member.rank]), sum(call.counts[: member.rank + 1]))
-    route.run(x if x is None else as_matrix(dense(x)), dense_params(params, own_rows), flat)
-    return out
+
+    def as_given(x: Tensor | None, params: FusionParams) -> FusedOutput:
+        route.run(x, params, out := allocate(described, params))
+        return out
+
+    def adapted(x: Tensor | None, params: FusionParams) -> FusedOutput:
+        out = allocate(described, params)
+        flat = {name: as_matrix(x) for name, x in vars(out).items() if name != "scale"}
+        source = x if x is None else as_matrix(dense(x))
+        route.run(source, dense_params(params, own_rows), replace(out, **flat))
+        return out
+
+    fits = len(described.all_rows) == 1 and (x is None or dense(x) is x)
+    return replace(
+        route, run=as_given if fits and dense_params(params, own_rows) is params else adapted
+    )
 
 
 def qk_norm(
@@ -186,11 +212,14 @@ def qk_norm(
     eps: float,
     backend: BackendLike,
 ) -> None:
-    call = describe_qk_norm(q, k, q_weight, k_weight, eps, len(member.ranks))
-    route = _route(call, member, q, backend)
-    targets = [x.detach() if x.requires_grad else x for x in (q, k)]
-    worked_on = [x if has_dense_rows(x) else dense(x) for x in targets]
-    route.run(*worked_on, dense(q_weight), dense(k_weight), eps)
-    for target, result in zip(targets, worked_on, strict=True):
-        if result is not target:
-            target.copy_(result)
+    key = (member.identity, backend, *map(signature, (q, k, q_weight, k_weight, eps)))
+    if (route := _known(key)) is None:
+        call = describe_qk_norm(q, k, q_weight, k_weight, eps, len(member.ranks))
+        route = _remember(key, _route(call, member, q, backend))
+    q, k = q.detach() if q.requires_grad else q, k.detach() if k.requires_grad else k
+    dense_q, dense_k = q if has_dense_rows(q) else dense(q), k if has_dense_rows(k) else dense(k)
+    route.run(dense_q, dense_k, dense(q_weight), dense(k_weight), eps)
+    if dense_q is not q:
+        q.copy_(dense_q)
+    if dense_k is not k:
+        k.copy_(dense_k)
