@@ -75,7 +75,7 @@ LAYERS = {
 
 
 @functools.cache
-def random_llama(layers: int) -> Any:
+def random_llama(layers: int, vocabulary: int = 128256) -> Any:
     from transformers import AutoModelForCausalLM, LlamaConfig
 
     config = LlamaConfig(
@@ -84,7 +84,7 @@ def random_llama(layers: int) -> Any:
         num_attention_heads=32,
         num_key_value_heads=8,
         num_hidden_layers=layers,
-        vocab_size=128256,
+        vocab_size=vocabulary,
     )
     torch.manual_seed(0)
     with torch.device("cuda"):

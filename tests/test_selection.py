@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from commkit import ConfigError, FusionOp, FusionParams
-from commkit.config import read_config
+from commkit.config import OPS, read_config
 from commkit.group.topology import Member, Topology
 from commkit.inspection import call_of
 from commkit.memory import cuda
@@ -148,3 +148,10 @@ def test_a_tuning_file_wins_but_never_over_exactness(router, tmp_path):
     small = call("bridge", "all_reduce", 1)
     assert router("bridge", tuning_file=str(path)).choose(small)[0].backend == "nccl"
     assert router("bridge", deterministic="1").choose(small)[0].backend == "triton_rsag"
+
+
+@pytest.mark.parametrize("algorithm", ["one_shot", "two_shot", "staged"])
+def test_a_named_algorithm_of_ipc_serves_every_op(router, algorithm):
+    shared, label = router("shared"), f"ipc:{algorithm}"
+    for op in OPS[:-1]:
+        assert shared.choose(call("shared", op, 8), label)[0].label == label, op

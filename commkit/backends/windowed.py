@@ -43,7 +43,7 @@ def why_no_peer_memory(group: Group) -> str | None:
 
 
 def has_two_halves(call: Call) -> bool:
-    """Other calls have one protocol, which answers to either name."""
+    """Other calls have one protocol, which answers to one_shot, two_shot and staged alike."""
     return call.kind == Kind.REDUCE and not (call.fusion and call.fusion.sharded)
 
 
@@ -65,8 +65,6 @@ class WindowedBackend(CommBackend):
     def why_unsupported(self, call: Call, algorithm: str, group: Group) -> str | None:
         if algorithm == "direct" and not call.direct:
             return "it takes an all_reduce whose input and out= both come from commkit.empty"
-        if algorithm == "staged" and not has_two_halves(call):
-            return "it is an algorithm of all-reduce"
         try:
             self.plan(call, algorithm, group)
         except UnsupportedError as error:
@@ -78,14 +76,14 @@ class WindowedBackend(CommBackend):
 
     def estimate_us(self, call: Call, algorithm: str, group: Group) -> float | None:
         link, least = cost.link_of(group.topology), cost.least_bytes(call, group.size)
+        if not has_two_halves(call):
+            return cost.transfer_us(link, cost.least_trips(call), least)
         # Where memory is the link, these two also gain from writing less of it.
         shared = group.topology.link == "shared"
         if algorithm == "direct":
             return cost.transfer_us(link, 8, least, 3 if shared else 1.1)
         if algorithm == "staged":
             return cost.transfer_us(link, 10, least, 2 if shared else 1)
-        if not has_two_halves(call):
-            return cost.transfer_us(link, cost.least_trips(call), least)
         if algorithm == "one_shot":
             return cost.transfer_us(link, 1, call.nbytes * (group.size - 1))
         # A thread holds a packet for each rank, and takes them through the epilogue in turn.

@@ -92,6 +92,7 @@ class Ranks:
         if self.share_a_gpu:
             env |= self._running.enter_context(private_mps())
             env["CUDA_MPS_ACTIVE_THREAD_PERCENTAGE"] = str(100 // self.size)
+            env.setdefault("NVSHMEM_DISABLE_NCCL", "1")  # NCCL refuses a GPU that appears twice
         listener = socket.create_server((_LOOPBACK, 0))
         port = listener.getsockname()[1]
         # The store lives here, so that it outlives any rank.

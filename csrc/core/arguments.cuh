@@ -7,6 +7,7 @@
 //   kThreads      threads a block, and kBlocksPerSm blocks must fit on an SM
 //   kPackets      packets that a thread holds of a row
 //   kCluster      blocks that share a row
+//   kTokens       rows that a block of QK-norm holds at once
 //   kBoxes        mailboxes that a thread has for a tile
 //   kOneRow       each block has a single row, so the kernel has no loop
 //   kRagged       rows may start or end inside a packet

@@ -36,7 +36,8 @@ struct Look {
 
 // `since` is 0 at a wait's first look. A tick is 2^20 ns.
 OUT_OF_LINE Look look_at_clock(const Team& team, u32 since) {
-  const u32 now = static_cast<u32>(now_ns() >> 20) | 1, told = load_relaxed(&header_of(team)->fault);
+  const u32 now = static_cast<u32>(now_ns() >> 20) | 1;
+  const u32 told = load_relaxed(&header_of(team)->fault);
   if (since == 0) since = now;
   return {!told && now - since > team.timeout_ticks ? found_here(team, kTimeout) : told, since};
 }
@@ -85,7 +86,9 @@ DEVICE void report_fault(const Team& team, u32 fault, const u32* entered, u32 st
   store_relaxed(&team.report->op, team.op);
   store_relaxed(&team.report->sequence, load_relaxed(&header->launches));
   store_release(&team.report->fault, told ? told : fault);
-  NO_UNROLL for (u32 j = 0; !told && j < kRanks; ++j) store_release(&header_of(team, j)->fault, fault);
+  NO_UNROLL for (u32 j = 0; !told && j < kRanks; ++j) {
+    store_release(&header_of(team, j)->fault, fault);
+  }
 }
 
 }  // namespace commkit

@@ -126,7 +126,7 @@ class Lane {
     }
     share_fault();
     step_ = block_shared<Opening>().step;
-    announce<false>(&Control::entered, step_);  // the end of the last kernel has released its stores
+    announce<false>(&Control::entered, step_);  // the last kernel's end has released its stores
   }
 
   DEVICE void advance() {
@@ -158,7 +158,8 @@ class Lane {
       const u32 rank = first + thread_index();
       if (rank >= kRanks) continue;
       if (first > 0) seen = load_acquire(counters + rank);
-      for (Deadline deadline; RARELY(is_behind(seen, target)) && deadline.keep_waiting(team, fault);) {
+      Deadline deadline;
+      while (RARELY(is_behind(seen, target)) && deadline.keep_waiting(team, fault)) {
         seen = load_acquire(counters + rank);
       }
     }

@@ -19,7 +19,8 @@ DEVICE void agree_on_tensors(Lane& lane, const Arguments& args) {
     receive(lane, theirs, [](int rank) { return rank; },
             [&](u32 rank) { return rank != lane.team.rank; });
     UNROLL for (int rank = 0; rank < kRanks; ++rank) {
-      const bool same = theirs[rank].word[0] == ours.word[0] && theirs[rank].word[1] == ours.word[1];
+      const Packet heard = theirs[rank];
+      const bool same = heard.word[0] == ours.word[0] && heard.word[1] == ours.word[1];
       if (!same && !lane.fault) lane.fault = found_here(lane.team, kMismatch);
     }
   }

@@ -100,10 +100,12 @@ KERNEL(commkit_qk_norm, Arguments args) {
 
     UNROLL for (int t = 0; t < kTokens; ++t) {
       UNROLL for (int v = 0; v < kPackets; ++v) {
+        const bool is_k = place[v].is_k;
         float sum = 0;
-        UNROLL for (int rank = 0; rank < kRanks; ++rank) sum += squares.of_rank[t][place[v].is_k][rank];
-        const float inverse_width = place[v].is_k ? fusion.inverse_width_2 : fusion.inverse_width;
-        const Packet norm = normed(x[t][v], inverse_rms(sum, inverse_width, fusion.eps), weight[v], 0);
+        UNROLL for (int rank = 0; rank < kRanks; ++rank) sum += squares.of_rank[t][is_k][rank];
+        const float inverse_width = is_k ? fusion.inverse_width_2 : fusion.inverse_width;
+        const float factor = inverse_rms(sum, inverse_width, fusion.eps);
+        const Packet norm = normed(x[t][v], factor, weight[v], 0);
         store_masked(row(t, v), place[v].column, width(t, v), norm);
       }
     }

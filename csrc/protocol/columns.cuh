@@ -12,8 +12,8 @@ static_assert(kPackets % kRanks == 0);
 DEVICE void arrange(const Lane& lane, Tile& tile) {
   const u32 turn = (lane.team.rank + tile.row + thread_index() / kWarp) % kRanks;
   UNROLL for (u32 v = 0; v < kPackets; ++v) {
-    const u32 place = v % kRanks + turn;
-    tile.column[v] = Tile::column_of(v / kRanks * kRanks + (place < kRanks ? place : place - kRanks));
+    const u32 place = v % kRanks + turn, wrapped = place < kRanks ? place : place - kRanks;
+    tile.column[v] = Tile::column_of(v / kRanks * kRanks + wrapped);
   }
 }
 

@@ -13,7 +13,9 @@ DEVICE void sum_arrivals(Lane& lane, Packet (&x)[kCount], Has has) {
     for (int sender = 0; sender < kRanks; sender += kSenders) {
       const auto v_of = [&](int i) { return lesser(first + i / kSenders, kCount - 1); };
       const auto rank_of = [&](int i) -> u32 { return sender + i % kSenders; };
-      const auto exists = [&](int i) { return first + i / kSenders < kCount && rank_of(i) < kRanks; };
+      const auto exists = [&](int i) {
+        return first + i / kSenders < kCount && rank_of(i) < kRanks;
+      };
 
       Packet p[kSums * kSenders];
       UNROLL for (int i = 0; i < kSums * kSenders; ++i) p[i] = x[v_of(i)];

@@ -12,7 +12,8 @@ DEVICE void read_source(const Arguments& args, const Tile& tile, Packets& x) {
     const float weight = expert_weight(fusion, at);
     const bool exists = static_cast<u64>(row) < fusion.expert_rows;
     const float otherwise = row == -1 ? 0.0f : as_float(0x7FFFFFFF);
-    return Term{exists ? fusion.experts + row * args.columns : nullptr, exists ? weight : otherwise};
+    return Term{exists ? fusion.experts + row * args.columns : nullptr,
+                exists ? weight : otherwise};
   });
 }
 

@@ -178,7 +178,7 @@ def nvshmem_rounds():
 @pytest.mark.parametrize("ranks", [2, 8])
 def test_nvshmem(ranks):
     pytest.importorskip("nvshmem")
-    with Ranks(ranks, env={"COMMKIT_TIMEOUT": "60", "NVSHMEM_DISABLE_NCCL": "1"}) as pool:
+    with Ranks(ranks, env={"COMMKIT_TIMEOUT": "60"}) as pool:
         pool.run(nvshmem_rounds)
 
 
@@ -198,5 +198,5 @@ def join_a_running_nvshmem():
 
 def test_nvshmem_that_is_already_running():
     pytest.importorskip("nvshmem")
-    with Ranks(2, env={"NVSHMEM_DISABLE_NCCL": "1"}) as pool:
+    with Ranks(2) as pool:
         pool.run(join_a_running_nvshmem, timeout=60)

@@ -8,7 +8,7 @@ from helpers import check, configured, rank, size
 import commkit
 from commkit import NVFP4, FP8PerGroup, FP8PerToken, FP8Static, ScaleLayout
 from commkit.call import FLOATS
-from commkit.testing.cases import Case, Problem, require_same_bits
+from commkit.testing.cases import Case, Problem, require_close_norm, require_same_bits
 
 pytestmark = pytest.mark.gpu
 NORM = "fused_all_reduce"
@@ -32,22 +32,10 @@ def moe(dtype):
     for tokens, experts in itertools.product((1, 64, 128, 256, 2048), (8, 12, 16)):
         for source in ("reduce", "finalize"):
             quant = NVFP4(next(signs), next(layouts))
-            options = {"keep_reduced": True}
-            check(
-                [
-                    Case(
-                        NORM,
-                        (tokens, 7168),
-                        dtype,
-                        quant=quant,
-                        moe=source,
-                        experts=experts,
-                        options=options,
-                    )
-                ]
-            )
+            fusion = {"quant": quant, "moe": source, "options": {"keep_reduced": True}}
+            check([Case(NORM, (tokens, 7168), dtype, experts=experts, **fusion)])
         next(signs)
-    torch.cuda.empty_cache()
+        torch.cuda.empty_cache()
 
 
 @pytest.mark.parametrize("ranks", [2, 4])
@@ -122,21 +110,22 @@ def test_a_token_has_the_same_bits_alone_and_in_a_batch(gpu, ranks, dtype):
 
 
 def against_flashinfer():
-    """Its sums round as ours do, and the rest of its arithmetic is its own."""
+    """Its sums round as ours do. It divides with fast math, which can flip a tie by one code."""
     check([Case("all_reduce", (tokens, 7168)) for tokens in (1, 40)], "flashinfer", exact=False)
     cases = [
         Case(NORM, (40, 7168), quant=quant) for quant in (None, FP8Static(0.05), FP8PerToken())
     ]
     cases += [Case(NORM, (5, 7168), moe=source, experts=8) for source in ("reduce", "finalize")]
-    cases.append(Case(NORM, (5, 7168), quant=NVFP4(100.0)))
     for case in cases:
         problem = Problem(case, size(), "cuda", any_order=True)
         ours, theirs = (problem.run(rank(), None, backend) for backend in ("ipc", "flashinfer"))
         require_same_bits(f"residual of {case}", theirs.residual, ours.residual)
-        problem.check(rank(), theirs)
+        require_close_norm(f"norm of {case}", theirs.norm, ours.norm)
         if case.quant:
-            differ = theirs.quant.view(torch.uint8) != ours.quant.view(torch.uint8)
-            assert differ.float().mean() < 1e-3, case
+            apart = theirs.quant.view(torch.uint8).int() - ours.quant.view(torch.uint8).int()
+            assert apart.abs().max() <= 1 and apart.bool().float().mean() < 0.01, case
+            torch.testing.assert_close(theirs.scale, ours.scale, rtol=1e-6, atol=0)
+    check([Case(NORM, (5, 7168), quant=NVFP4(100.0))], "flashinfer", exact=False)
     commkit.shutdown()
 
 

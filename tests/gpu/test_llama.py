@@ -12,7 +12,8 @@ def decode_steps():
     def error(got, wanted):
         return ((got.float() - wanted.float()).norm() / wanted.float().norm()).item()
 
-    whole, tokens = random_llama.__wrapped__(2), torch.arange(12, device="cuda").view(2, 6)
+    whole = random_llama.__wrapped__(layers=2, vocabulary=8190)  # 4 ranks do not divide it
+    tokens = torch.arange(12, device="cuda").view(2, 6)
     positions = torch.arange(6, device="cuda")
     model = ShardedLlama(whole, "cuda", 2, 16)
     model(tokens[:, :5], positions[:5])

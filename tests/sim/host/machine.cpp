@@ -151,7 +151,8 @@ void run_thread(Thread& next) {
   if (next.stack) _longjmp(next.context, 1);
   if (spare_stacks.empty()) {
     const int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
-    spare_stacks.push_back(static_cast<char*>(mmap(0, kStackBytes, PROT_READ | PROT_WRITE, flags, -1, 0)));
+    void* stack = mmap(0, kStackBytes, PROT_READ | PROT_WRITE, flags, -1, 0);
+    spare_stacks.push_back(static_cast<char*>(stack));
   }
   next.stack = spare_stacks.back(), spare_stacks.pop_back();
   static ucontext_t start;
@@ -220,7 +221,8 @@ bool sweep(bool fair) {
     if (stream.stalled && !fair) continue;
     dispatch(stream);
     for (Block& each : stream.resident) {
-      if ((each.running || !each.pending.empty()) && (fair || !machine->chance(4))) take_turn(each, fair);
+      const bool has_work = each.running || !each.pending.empty();
+      if (has_work && (fair || !machine->chance(4))) take_turn(each, fair);
     }
   }
   return busy;
@@ -299,7 +301,9 @@ void store(u32* at, const u32* words, int count, Order order) {
   const bool remote = region.kind == kWindow && region.rank != block->stream->rank;
   if (remote) launch().counts->sent_bytes += 4 * count;
   if (order == kRelease) {  // releases this thread's stores, and all from before the barrier
-    land(*block, [](const Pending& p) { return p.thread == thread_index() || p.barrier < block->passed; });
+    land(*block, [](const Pending& p) {
+      return p.thread == thread_index() || p.barrier < block->passed;
+    });
   }
   for (int i = 0; i < count; ++i) {  // a second store to a word replaces the first, in order
     const u32 trips = remote ? thread->trips + 1 : 0;
@@ -336,21 +340,23 @@ void sim_region(u64 begin, u64 bytes, int rank, Kind kind) {
   machine->regions.push_back({begin, bytes, rank, kind});
 }
 
-void sim_launch(int rank, int id, void (*entry)(const void*), const char* args, u64 bytes, u32 blocks,
-                u32 threads, u32 cluster, Counts* counts) {
+void sim_launch(int rank, int id, void (*entry)(const void*), const char* args, u64 bytes,
+                u32 blocks, u32 threads, u32 cluster, Counts* counts) {
   Stream& stream = machine->streams[id * 1000 + rank];
   stream.rank = rank;
-  stream.queue.push_back({entry, {args, args + bytes}, blocks, threads, cluster, counts, ++stream.launches});
+  stream.queue.push_back(
+      {entry, {args, args + bytes}, blocks, threads, cluster, counts, ++stream.launches});
 }
 
-// Runs all launches, and returns what went wrong. With a running clock, an idle machine jumps ahead.
+// Runs all launches, and returns what went wrong. A running clock jumps ahead when all are idle.
 const char* sim_run() {
   for (int idle = 0; machine->error.empty();) {
     const u64 before = machine->progress;
     if (!sweep(idle > 8)) break;
     idle = machine->progress == before ? idle + 1 : 0;
     if (machine->clock_runs && idle > 16) machine->clock += kIdleSweepNs;
-    if (idle > (machine->clock_runs ? kDeadlockSweepsWithClock : kDeadlockSweeps)) machine->error = "a deadlock";
+    const auto patience = machine->clock_runs ? kDeadlockSweepsWithClock : kDeadlockSweeps;
+    if (idle > patience) machine->error = "a deadlock";
   }
   static std::string error;
   error = machine->error;

@@ -21,7 +21,9 @@ using sim::cluster_arrive, sim::cluster_wait, sim::shuffle;
 
 inline void sync_block() { sim::sync_block(false); }
 inline bool sync_block_any(bool vote) { return sim::sync_block(vote); }
-inline u32 shuffle_xor(u32 value, u32 mask) { return shuffle(value, thread_index() % kWarp ^ mask); }
+inline u32 shuffle_xor(u32 value, u32 mask) {
+  return shuffle(value, thread_index() % kWarp ^ mask);
+}
 inline void wait_for_prior_grid() {}
 inline void launch_next_grid() {}
 inline void fence_aliases() {}
@@ -67,7 +69,9 @@ inline void store_relaxed(u32* at, u32 word, bool when = true) {
 inline void store_release(u32* at, u32 word, bool when = true) {
   if (when) sim::store(at, &word, 1, sim::kRelease);
 }
-inline u32 atomic_or(u32* at, u32 bits, bool when = true) { return when ? sim::atomic_or(at, bits) : 0; }
+inline u32 atomic_or(u32* at, u32 bits, bool when = true) {
+  return when ? sim::atomic_or(at, bits) : 0;
+}
 
 inline float as_float(u32 bits) { return __builtin_bit_cast(float, bits); }
 inline u32 as_bits(float value) { return __builtin_bit_cast(u32, value); }
@@ -111,8 +115,9 @@ void multicast_sum(Packet& sum, const Packet* at, bool when, E element) {
     Packet p;
     load_relaxed(p, reinterpret_cast<Packet*>(copies[i]), true);
     for (int w = 0; w < 4; ++w) {
-      if constexpr (sizeof(E) == 4) sum.word[w] = as_bits(as_float(sum.word[w]) + as_float(p.word[w]));
-      else sum.word[w] = add_pairs(sum.word[w], p.word[w], element);
+      u32& total = sum.word[w];
+      if constexpr (sizeof(E) == 4) total = as_bits(as_float(total) + as_float(p.word[w]));
+      else total = add_pairs(total, p.word[w], element);
     }
   }
 }
