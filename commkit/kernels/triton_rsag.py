@@ -20,7 +20,7 @@ _BLOCKS_PER_SM, _SM_REGISTERS = 4, 1 << 16
 _STREAMED = tl.constexpr("evict_first")  # keeps the mailboxes in the cache
 _ELEMENTS = {torch.bfloat16: tl.bfloat16, torch.float16: tl.float16, torch.float32: tl.float32}
 _RUN_TIME = ["multicast", "rank", "ticket", "op", "timeout_ticks", "controls", "mailboxes", "tiles"]
-_RUN_TIME += ["is_short", "run", *(f"end{owner}" for owner in range(8))]
+_RUN_TIME += ["run", *(f"end{owner}" for owner in range(8))]
 
 
 @triton.jit
@@ -83,8 +83,8 @@ def rsag_kernel(
     source: tl.tensor, target: tl.tensor, window: tl.tensor, distances: tl.tensor,
     report: tl.tensor, multicast: tl.int64, rank: tl.int32, ticket: tl.int32, op: tl.int32,
     timeout_ticks: tl.int32, controls: tl.int32, mailboxes: tl.int32, tiles: tl.int32,
-    is_short: tl.int32, run: tl.int64, end0: tl.int64, end1: tl.int64, end2: tl.int64,
-    end3: tl.int64, end4: tl.int64, end5: tl.int64, end6: tl.int64, end7: tl.int64,
+    run: tl.int64, end0: tl.int64, end1: tl.int64, end2: tl.int64, end3: tl.int64,
+    end4: tl.int64, end5: tl.int64, end6: tl.int64, end7: tl.int64,
     RANKS: tl.constexpr, ROWS: tl.constexpr, WORDS: tl.constexpr, CONTROL: tl.constexpr,
     SLOT: tl.constexpr, ELEMENT: tl.constexpr, INTERLEAVE: tl.constexpr, MULTICAST: tl.constexpr,
     DEPENDENT: tl.constexpr,
@@ -105,8 +105,6 @@ def rsag_kernel(
     team = (window, controls * 4 + tl.program_id(0) * CONTROL, rank, timeout_ticks)
     if DEPENDENT:
         lane.ptx("griddepcontrol.wait;")
-        if is_short:  # as in csrc/core/kernel.cuh
-            lane.ptx("griddepcontrol.launch_dependents;")
 
     step, fault = tl.full((), 0, tl.int32), tl.full((), 0, tl.int32)
     tile = tl.program_id(0)
@@ -175,7 +173,6 @@ def plan(call: Call, hardware: Hardware, layout: Layout, multicast: bool, pdl: b
         "controls": pool.controls // PACKET_BYTES,
         "mailboxes": pool.mailboxes // PACKET_BYTES,
         "tiles": tiles,
-        "is_short": int(tiles <= hardware.sms),
         "run": call.run * call.dtype.itemsize // PACKET_BYTES,
         "RANKS": ranks,
         "ROWS": rows,

@@ -1,19 +1,13 @@
-// What every kernel does before and after its rows.
+// What every kernel does after its rows.
 #pragma once
 #include "core/lane.cuh"
 
 namespace commkit {
 
-// The signal only lets a dependent grid become resident: its own wait still lasts until all of our
-// stores are done. A short kernel signals at once, to hide that launch; a long one would be
-// crowded.
-DEVICE void begin_kernel() {
-  wait_for_prior_grid();
-  if (kOneRow) launch_next_grid();
-}
-
+// An earlier signal would hide more of the next launch. But engines run kernels that read their
+// input before they wait for it, and ours may still be waiting for a peer then.
 DEVICE void end_kernel(Lane& lane) {
-  if (!kOneRow) launch_next_grid();
+  launch_next_grid();
   lane.close();
 }
 

@@ -10,7 +10,7 @@ KERNEL(commkit_all_reduce, Arguments args) {
   FOR_EACH_ROW(index, args) {
     Tile tile(args, args.shard[0], index);
     arrange(lane, tile);
-    if (index == block_index() / kCluster) begin_kernel();  // all above overlaps the prior grid
+    if (index == block_index() / kCluster) wait_for_prior_grid();  // all above overlaps it
     Packets x;
     read_source(args, tile, x);
     Epilogue epilogue(args, tile);

@@ -9,7 +9,7 @@ static_assert(kBoxes * 4 >= kShardBoxes * 5);
 
 KERNEL(commkit_all_to_all, Arguments args) {
   Lane lane(args.team);
-  begin_kernel();
+  wait_for_prior_grid();
   FOR_EACH_ROW(index, args) {
     Packets own;
     scatter(

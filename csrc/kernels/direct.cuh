@@ -49,7 +49,7 @@ DEVICE void poison_rows(const Arguments& args) {
 
 KERNEL(commkit_direct, Arguments args) {
   Lane lane(args.team);
-  begin_kernel();
+  wait_for_prior_grid();
   agree_on_tensors(lane, args);
   if (!lane.fault) {
     FOR_EACH_ROW(index, args) sum_row(args, Tile(args, args.shard[args.team.rank], index));

@@ -67,7 +67,7 @@ KERNEL(commkit_qk_norm, Arguments args) {
   Lane lane(args.team);
   Place place[kPackets];
   UNROLL for (int v = 0; v < kPackets; ++v) place[v] = Place(fusion, q_pieces, v);
-  begin_kernel();
+  wait_for_prior_grid();
 
   Packets weight;
   UNROLL for (int v = 0; v < kPackets; ++v) {

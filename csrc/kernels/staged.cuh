@@ -59,7 +59,7 @@ DEVICE void pull_sums(Lane& lane, const Tile& tile, u32 place, Packets& x) {
 KERNEL(commkit_staged, Arguments args) {
   Lane lane(args.team);
   RowReducer reducer;
-  begin_kernel();
+  wait_for_prior_grid();
   lane.next_tile();
   lane.await_peers();  // a launch of another shape may have left sums where our addends go
   const u32 chunk = args.team.tiles_per_step, stride = block_count();

@@ -39,6 +39,16 @@ PLANTED = {
         ("(at, p, column < width)", "(at, p, true)"),
         [Case("all_reduce", (1000,))],
     ),
+    "a read before the prior grid has ended": (
+        "kernels/all_reduce.cuh",
+        ("if (index == block_index() / kCluster) wait", "if (again) wait"),
+        [SMALL],
+    ),
+    "a signal before the last store": (
+        "kernels/all_reduce.cuh",
+        ("    exchange(lane", "    launch_next_grid();\n    exchange(lane"),
+        [SMALL],
+    ),
     "an ordinary store to a multicast address": (
         "transport/multicast.cuh",
         ("multicast_store(lane.mailbox", "store_relaxed(lane.mailbox"),

@@ -46,7 +46,7 @@ struct Thread {
   char* stack = nullptr;
   const u32* gate = nullptr;  // asleep until this changes
   u32 gate_value = 0, trips = 0;
-  bool done = false;
+  bool waited = false, signalled = false, done = false;  // for the prior grid, and the next
 };
 struct Stream;
 struct Block : Barrier {
@@ -108,6 +108,7 @@ void meet(Barrier& barrier, u32 members) {
 
 const Region& region_of(const void* at, u64 bytes, u64 alignment) {
   const u64 address = reinterpret_cast<u64>(at);
+  if (!thread->waited) fail("an access before the wait for the prior grid");
   if (address % alignment) fail("a misaligned access");
   const Region* found = nullptr;
   for (const Region& region : machine->regions) {
@@ -230,6 +231,9 @@ bool sweep(bool fair) {
 
 }  // namespace
 
+void wait_for_prior_grid() { thread->waited = true; }
+void launch_next_grid() { thread->signalled = true; }
+
 u32 thread_index() { return thread - block->threads.data(); }
 u32 block_index() { return block->index; }
 u32 block_count() { return launch().blocks; }
@@ -278,6 +282,7 @@ void check(const void* at, u64 bytes, u64 alignment, bool writes) {
   const Region& region = region_of(at, bytes, alignment);
   if (region.kind > kOutput) fail("a plain access to a window");
   if (writes && region.kind == kInput) fail("a store to an input");
+  if (writes && thread->signalled) fail("a store after the signal to the next grid");
   if (region.rank >= 0 && region.rank != block->stream->rank) launch().counts->sent_bytes += bytes;
 }
 

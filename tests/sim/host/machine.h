@@ -16,6 +16,8 @@ bool sync_block(bool vote);
 u32 shuffle(u32 value, u32 from);
 void cluster_arrive();
 void cluster_wait();
+void wait_for_prior_grid();
+void launch_next_grid();
 
 // A block's shared memory is named by the address of a tag.
 void* shared(const void* tag, u64 bytes);

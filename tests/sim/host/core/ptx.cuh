@@ -18,14 +18,13 @@ namespace commkit {
 
 using sim::block_count, sim::block_index, sim::now_ns, sim::thread_index;
 using sim::cluster_arrive, sim::cluster_wait, sim::shuffle;
+using sim::launch_next_grid, sim::wait_for_prior_grid;
 
 inline void sync_block() { sim::sync_block(false); }
 inline bool sync_block_any(bool vote) { return sim::sync_block(vote); }
 inline u32 shuffle_xor(u32 value, u32 mask) {
   return shuffle(value, thread_index() % kWarp ^ mask);
 }
-inline void wait_for_prior_grid() {}
-inline void launch_next_grid() {}
 inline void fence_aliases() {}
 
 template <class T>
