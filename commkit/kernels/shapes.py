@@ -55,8 +55,8 @@ def row_shape(
     def threads_for(held: int, cluster: int = 1) -> int:
         return round_up(ceil_div(row_packets, held * cluster), WARP)
 
-    # Few rows leave SMs idle, and one SM moves only so many bytes a cycle. Half of the SMs
-    # stay free for the dependent grid: on a shared GPU, clusters can starve each other.
+    # Few rows leave SMs idle, and one SM moves only so many bytes a cycle. Clusters take at most
+    # half of the SMs: on a shared GPU, they can starve each other.
     if may_cluster and hardware.capability >= 90:
         cluster = min(
             _MAX_CLUSTER, hardware.sms // (2 * rows), ceil_div(row_packets, 128 * multiple)
