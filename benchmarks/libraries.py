@@ -80,7 +80,7 @@ def starves_on_one_gpu(library: str, variant: Variant, cell: Cell) -> bool:
     if library == "sglang" and two_shot and cell.ranks == 4 and variant.grid == 1:
         return True
     one_shot_norm = variant.algorithm == "1shot_push" and cell.op == "all_reduce_rmsnorm"
-    return one_shot_norm and cell.tokens >= {2: 512, 4: 32}.get(cell.ranks, 8)
+    return one_shot_norm and cell.tokens >= {2: 128, 4: 32}.get(cell.ranks, 8)
 
 
 def _commkit(variant: Variant, cell: Cell, problem: Problem, rank: int) -> Run:
