@@ -1,10 +1,14 @@
 import warnings
+from unittest import mock
 
 import pytest
+import torch
 from helpers import configured
 
+from commkit import CommTimeoutError
 from commkit.config import OPS
 from commkit.testing import check_backend
+from commkit.testing.cases import Problem
 
 
 def conform(backend, exact, **variables):
@@ -25,3 +29,21 @@ def test_deterministic_mode_equals_the_reference(cpu, size):
 @pytest.mark.parametrize(("backend", "exact"), [("gloo:native", False), ("gloo:ordered", True)])
 def test_gloo(cpu, backend, exact):
     assert cpu(3).run(conform, backend, exact)[0] == sorted(OPS)
+
+
+def conform_after_a_time_out():
+    def poisoned(problem, rank, *_):
+        return torch.full_like(problem.expected(rank), torch.nan)
+
+    with (
+        mock.patch.object(Problem, "run", poisoned),
+        mock.patch("commkit.testing.conformance.synchronize", side_effect=CommTimeoutError("late")),
+    ):
+        try:
+            check_backend(None)
+        except (AssertionError, CommTimeoutError) as error:
+            return type(error)
+
+
+def test_a_time_out_is_not_reported_as_a_wrong_sum(cpu):
+    assert cpu(2).run(conform_after_a_time_out) == [CommTimeoutError] * 2

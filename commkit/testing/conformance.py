@@ -75,10 +75,15 @@ def check_cases(
 ) -> None:
     """Collective. With `replay`, each case also runs from a CUDA graph, twice, on fresh values."""
     member, device = identify(group), resolve_device(device)
+
+    def check(problem: Problem, result: object) -> None:
+        synchronize(group)  # a time-out is reported as one, not as the NaNs that it leaves
+        problem.check(member.rank, result)
+
     for seed, case in enumerate(cases):
         problem = Problem(case, len(member.ranks), device, seed, any_order=not exact)
         before = problem.inputs[member.rank].clone()
-        problem.check(member.rank, problem.run(member.rank, group, backend))
+        check(problem, problem.run(member.rank, group, backend))
         require_same_bits(f"the input of {case}", problem.inputs[member.rank], before)
         if replay and device.type == "cuda":
             graph = torch.cuda.CUDAGraph()
@@ -92,8 +97,7 @@ def check_cases(
             for _ in range(2):
                 problem.refresh()
                 graph.replay()
-                problem.check(member.rank, result)
-    synchronize(group)
+                check(problem, result)
 
 
 def check_backend(
