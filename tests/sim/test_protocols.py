@@ -114,6 +114,15 @@ def test_messages_of_many_steps_with_one_block_resident(ranks):
     sim.run()
 
 
+def test_lopsided_scatters_back_to_back(pytestconfig):
+    case = Case("token_reduce_scatter", (107, 1032), torch.float32, (100, *[1] * 7))
+    for schedule in range(pytestconfig.getoption("--sim-scale")):
+        sim = Simulator(8, schedule, sms=14, residency=1 + schedule % 3)
+        for _ in range(3):
+            sim.queue(case)
+        sim.run()
+
+
 @pytest.mark.parametrize(("ranks", "hidden"), [(2, 2048), (8, 1032), (16, 520)])
 @pytest.mark.parametrize("algorithm", ["one_shot", "in_switch"])
 def test_multicast(ranks, hidden, algorithm):
