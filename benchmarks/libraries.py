@@ -47,13 +47,10 @@ def variants(library: str, cell: Cell) -> list[Variant]:
     if library == "commkit":
         return [Variant("auto", True)]
     if library == "commkit, named":
-        both = (
-            ["ipc:one_shot", "ipc:two_shot", "ipc:staged"]
-            if op in (*norms, "moe_rmsnorm")
-            else ["ipc"]
-        )
+        all_reduces = op in (*norms, "moe_rmsnorm")
+        ipc = ["ipc:one_shot", "ipc:two_shot", "ipc:staged"] if all_reduces else ["ipc"]
         in_triton = op in ("all_reduce", "all_gather") or op.startswith("token_")
-        return [Variant(name, True) for name in both + ["triton_rsag"] * in_triton]
+        return [Variant(name, True) for name in ipc + ["triton_rsag"] * in_triton]
     if library == "commkit.empty" and op == "all_reduce":
         return [Variant("auto", True)]
     if library == "flashinfer" and op in (*norms, "moe_rmsnorm"):
