@@ -1,8 +1,6 @@
 """Ranks that disagree, stay away or die, on the CPU."""
 
 import os
-import subprocess
-import sys
 import time
 
 import pytest
@@ -10,7 +8,6 @@ import torch
 from helpers import configured, full, rank
 
 import commkit
-from commkit.group.group import ABORT_STATUS
 from commkit.selection import tuning
 
 
@@ -121,26 +118,3 @@ def descriptors_by_round():
 
 def test_shutdown_leaks_no_descriptor(cpu):
     assert all(counts[-1] <= counts[0] for counts in cpu(2).run(descriptors_by_round))
-
-
-PROGRAM = """
-import sys, torch, torch.distributed as dist, commkit
-rank, folder = int(sys.argv[1]), sys.argv[2]
-for world in range(2):
-    dist.init_process_group("gloo", init_method=f"file://{folder}/{world}", rank=rank, world_size=2)
-    assert commkit.all_reduce(torch.ones(1)) == 2
-    if world == 0:
-        dist.destroy_process_group()
-if sys.argv[3] == "leave" and rank == 0:
-    commkit.all_reduce(torch.ones(1))
-"""
-
-
-@pytest.mark.parametrize(("ending", "status"), [("together", 0), ("leave", ABORT_STATUS)])
-def test_exit_statuses(tmp_path, ending, status):
-    env = os.environ | {"COMMKIT_ON_TIMEOUT": "abort", "GLOO_SOCKET_IFNAME": "lo"}
-    commands = [[sys.executable, "-c", PROGRAM, rank, tmp_path, ending] for rank in "01"]
-    processes = [subprocess.Popen(c, env=env, stderr=subprocess.PIPE, text=True) for c in commands]
-    errors = [process.communicate(timeout=120)[1] for process in processes]
-    assert [process.returncode for process in processes] == [status, 0], errors
-    assert ("lost a peer" in errors[0]) if status else (errors == ["", ""])

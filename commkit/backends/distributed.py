@@ -48,8 +48,14 @@ class Channel(Resource):
         self.peers._register_backend(device, backend_type, make(store))  # type: ignore[arg-type]
 
     def close(self) -> None:
-        self.peers.abort()
-        del self.peers
+        """Dropping the process group joins its threads."""
+        if hasattr(self, "peers"):
+            self.peers.abort()
+            del self.peers
+
+    def abandon(self) -> None:
+        # A gloo thread takes the GIL to release a tensor; once Python finalises, that is SIGABRT.
+        self.close()
 
     def gather(self, x: Tensor, out: Tensor, sizes: list[int]) -> None:
         if len(set(sizes)) == 1:

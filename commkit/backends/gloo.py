@@ -1,5 +1,6 @@
 """The provider of last resort: sockets, with CUDA tensors staged through the host."""
 
+import traceback
 from datetime import timedelta
 
 import torch
@@ -43,6 +44,8 @@ class GlooBackend(DistributedBackend):
             except RuntimeError as error:
                 if "gloo" not in str(error).lower():
                     raise
+                # The group keeps its failure, whose frames would keep gloo's threads and sockets.
+                traceback.clear_frames(error.__traceback__)
                 message = f"{group.name}: {call.op} on gloo lost a peer or timed out: {error}"
                 raise group.fail(CommTimeoutError(message)) from error
 

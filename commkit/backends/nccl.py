@@ -98,6 +98,10 @@ class NcclChannel(Channel):
             log.warning("NCCL keeps %s until the graphs that use it are deleted", self.group.name)
         del self.peers
 
+    def abandon(self) -> None:
+        if self._aborting:
+            self._aborting.join(_ABORT_SECONDS)
+
 
 class NcclBackend(DistributedBackend):
     name = "nccl"

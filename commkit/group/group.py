@@ -36,7 +36,7 @@ class Resource:
         pass
 
     def abandon(self) -> None:
-        """The process is ending, and the driver will free what is left."""
+        """The process is ending: threads must stop, and the driver frees the rest."""
 
 
 R = TypeVar("R", bound=Resource)
@@ -66,6 +66,7 @@ class Group(Resource):
         self.failure: CommError | None = None
         self.suspended = False
         self.watchdog = Watchdog(f"commkit watchdog of {name}")
+        self._owner = os.getpid()
         self._failing = threading.Lock()
         self._resources: dict[object, Resource] = {}
 
@@ -178,6 +179,10 @@ class Group(Resource):
             self.discard(key)
 
     def abandon(self) -> None:
+        if os.getpid() != self._owner:  # a forked child would wait for threads that it lacks
+            return
         self.watchdog.stop()
+        ending = CommError(f"{self.name} has closed, as the process is exiting")
+        self.failure = self.failure or ending
         for resource in self._resources.values():
             resource.abandon()
