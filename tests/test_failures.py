@@ -91,11 +91,11 @@ def test_check_shows_each_ranks_call(cpu):
 
 def one_stays_away(at_set_up):
     group = (2, 0, 1) if at_set_up else (2, 1, 0)
-    with configured(timeout=1):
+    with configured(timeout=3):
         if not at_set_up:
             commkit.all_reduce(full(1), group)
         if rank() == 1:
-            return time.sleep(1.5)
+            return time.sleep(4)
         with pytest.raises(commkit.CommTimeoutError) as caught:
             commkit.all_reduce(full(1), group)
         commkit.shutdown()

@@ -109,8 +109,16 @@ def test_a_token_has_the_same_bits_alone_and_in_a_batch(gpu, ranks, dtype):
     gpu(ranks).run(same_bits_everywhere, dtype)
 
 
+def require_only_ties_to_differ(out, quant):
+    """Fast-math division is off by up to two units of fp32, which moves no code but a tie's."""
+    quotient = out.norm.float() / (quant.scale if out.scale is None else out.scale)
+    nudged = (quotient * (1 + nudge) for nudge in (-(2**-21), 2**-21))
+    below, above = (commkit.reference.quantise(x, FP8Static(1.0))[0].float() for x in nudged)
+    assert ((out.quant.float() == below) | (out.quant.float() == above)).all(), quant
+
+
 def against_flashinfer():
-    """Its sums round as ours do. It divides with fast math, which can flip a tie by one code."""
+    """Its sums round as ours do. Just under 1% of these quotients are ties, which it may flip."""
     check([Case("all_reduce", (tokens, 7168)) for tokens in (1, 40)], "flashinfer", exact=False)
     cases = [
         Case(NORM, (40, 7168), quant=quant) for quant in (None, FP8Static(0.05), FP8PerToken())
@@ -125,6 +133,7 @@ def against_flashinfer():
             apart = theirs.quant.view(torch.uint8).int() - ours.quant.view(torch.uint8).int()
             assert apart.abs().max() <= 1 and apart.bool().float().mean() < 0.01, case
             torch.testing.assert_close(theirs.scale, ours.scale, rtol=1e-6, atol=0)
+            require_only_ties_to_differ(theirs, case.quant)
     check([Case(NORM, (5, 7168), quant=NVFP4(100.0))], "flashinfer", exact=False)
     commkit.shutdown()
 
