@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import torch
 
-from commkit.api import eager, examples
+from commkit.api import examples, routes, traced
 from commkit.backends.windowed import why_no_peer_memory
 from commkit.call import Call
 from commkit.fusion import FusionParams
@@ -53,14 +53,14 @@ def prepare(
     calls_on(max_tokens)  # a bad example raises before anything is sent
     live = join(member, resolve_device())
     live.require_healthy()
-    router, last_tokens, last_routes = router_of(live), 0, list[str]()
+    router, last_tokens, last_labels = router_of(live), 0, list[str]()
     for tokens in examples.token_steps(max_tokens):
-        routes = [router.choose(call)[0].label for call in calls_on(tokens)]
+        labels = [router.choose(call)[0].label for call in calls_on(tokens)]
         # Next to a change of route, a kernel may serve very few counts.
-        for count in range(tokens if routes == last_routes else last_tokens + 1, tokens + 1):
+        for count in range(tokens if labels == last_labels else last_tokens + 1, tokens + 1):
             for call in calls_on(count):
                 router.bind(call)
-        last_tokens, last_routes = tokens, routes
+        last_tokens, last_labels = tokens, labels
     live.meeting.exchange("the end of prepare")
 
 
@@ -111,8 +111,13 @@ def resume() -> None:
 
 def shutdown() -> None:
     """Frees everything, without waiting for any peer. A later call starts afresh."""
-    eager.forget_routes()
+    routes.forget_routes()
     close_groups()
 
 
-atexit.register(abandon_all)
+@atexit.register
+def _before_exit() -> None:
+    """A ProcessGroup that the program has destroyed keeps its threads while we refer to it."""
+    routes.forget_routes()
+    traced.forget_objects()
+    abandon_all()

@@ -14,10 +14,10 @@ from torch.distributed import ReduceOp
 
 from commkit.api import eager, traced
 from commkit.api.describe import check_tensor, reduce_op_name, token_counts
-from commkit.api.describe_fused import check_fusion, fusion_number
+from commkit.api.describe_fused import check_fusion, check_rank, fusion_number
 from commkit.call import split_evenly
 from commkit.fusion import FusedOutput, FusionParams
-from commkit.group.membership import GroupLike, identify
+from commkit.group.membership import GroupLike
 from commkit.selection.router import BackendLike
 
 _SUM = ReduceOp.SUM
@@ -114,22 +114,15 @@ def _fused(
     params: Any,
     dim: int = 0,
 ) -> Any:
-    if is_compiling():
-        where: Any = group
-        _, own_rank, size = traced.place(group)
-    else:
-        where = identify(group)
-        own_rank, size = where.rank, len(where.ranks)
-    if rank != own_rank:
-        raise ValueError(
-            f"rank must be the caller's rank within the group, {own_rank}, not {rank!r}"
-        )
+    if isinstance(params, FusionParams):
+        if fusion_number(params):
+            return _mode().fused(op, tensor, rank, group, backend, params)
+        if params.moe is not None:
+            return _mode().fused(op, tensor, rank, group, backend, params).reduced
+    own_rank, size = _mode().rank_and_size(group)
+    check_rank(rank, own_rank)
     if params is not None:
         check_fusion(op, params)
-        if fusion_number(params):
-            return _mode().fused(op, tensor, where, backend, params)
-        if params.moe is not None:
-            return _mode().fused(op, tensor, where, backend, params).reduced
     if op == "fused_all_reduce":
         return all_reduce(tensor, group, backend)
     if op == "fused_all_gather":
@@ -182,5 +175,4 @@ def fused_parallel_qknorm(
     backend: BackendLike = None,
 ) -> None:
     """RMSNorm of q and of k, each over its columns on all ranks together, in place."""
-    where = group if is_compiling() else identify(group)
-    _mode().qk_norm(q, k, q_weight, k_weight, where, eps, backend)
+    _mode().qk_norm(q, k, q_weight, k_weight, group, eps, backend)

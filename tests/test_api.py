@@ -228,6 +228,13 @@ def bad_arguments():
         (ValueError, "sum of scattered", lambda: commkit.token_reduce_scatter(x, None, [1, 1])),
         (TypeError, "must be an integer", lambda: commkit.token_all_gather(x, None, [4.5, 4])),
         (ValueError, "rank must be", lambda: commkit.fused_all_reduce(x, 1 - r, None)),
+        (ValueError, "rank must be", lambda: commkit.fused_all_reduce(x, 1 - r, None, None, good)),
+        (
+            TypeError,
+            "must be a FusionParams",
+            lambda: commkit.fused_all_reduce(x, r, None, None, 1),
+        ),
+        (TypeError, "fusion_op must be a FusionOp", lambda: fused(fusion_op="RESIDUAL_RMS_NORM")),
         (ValueError, "residual must be a tensor", lambda: fused(residual=None)),
         (ValueError, "residual must have shape", lambda: fused(residual=x[:2])),
         (ValueError, "norm_weight must have dtype", lambda: fused(norm_weight=x[0].float())),
@@ -255,6 +262,7 @@ def bad_arguments():
     ]
     # The valid twins come first, so that a remembered route cannot let a mistake through.
     fused(), fused(total_num_tokens=4), fused(quant=commkit.FP8PerGroup(8))
+    commkit.all_reduce(x), commkit.all_gather(x), commkit.all_gather_into_tensor(x.repeat(2, 1), x)
     commkit.fused_parallel_qknorm(x.clone(), x.clone(), x[0], x[0])
     for error, message, mistake in mistakes:
         with pytest.raises(error, match=message):

@@ -69,7 +69,7 @@ start(0)
 await_workers(2)
 add()
 await_workers(4)
-last_words.append(lambda: await_workers(2))
+last_words.append(lambda: await_workers(2 * dist.is_initialized()))
 """
 
 
@@ -83,11 +83,22 @@ def test_nor_after_a_failure(tmp_path):
     assert stayed[:2] == (1, "2\n4\n2\n") and "CommTimeoutError" in stayed[2]
 
 
+def test_nor_one_of_a_group_that_the_program_has_destroyed(tmp_path):
+    program = """
+for group in (dist.group.WORLD, dist.new_group()):
+    commkit.all_reduce(torch.ones(1), group)
+    commkit.api.traced.place(group)  # as torch.compile does
+del group
+dist.destroy_process_group()
+"""
+    assert run_on_two_ranks(WORKERS + program, tmp_path) == [(0, "2\n4\n0\n", "")] * 2
+
+
 def test_calls_from_a_later_exit_handler(tmp_path):
     program = "start(0); add(); last_words += [add] if rank else [commkit.shutdown]"
     shut_down, added = run_on_two_ranks(program, tmp_path)
     assert shut_down == (0, "", "")
-    assert "CommError: group (0, 1) has closed, as the process is exiting" in added[2]
+    assert "CommError: commkit has closed, as the process is exiting" in added[2]
 
 
 def test_a_forked_child_leaves_its_parents_group_alone(tmp_path):

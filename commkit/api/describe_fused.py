@@ -71,7 +71,15 @@ class FusedCall:
 def fusion_number(params: FusionParams) -> int:
     """Dynamo makes some integers symbolic, and then miscompares them with enumerations."""
     given = params.fusion_op
-    return operator.index(given.value if isinstance(given, FusionOp) else given)
+    try:
+        return operator.index(given.value if isinstance(given, FusionOp) else given)
+    except TypeError:
+        raise TypeError(f"fusion_op must be a FusionOp, not {given!r}") from None
+
+
+def check_rank(given: object, own: int) -> None:
+    if given != own:
+        raise ValueError(f"rank must be the caller's rank within the group, {own}, not {given!r}")
 
 
 def check_fusion(op: str, params: object) -> None:

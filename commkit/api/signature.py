@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from commkit.api.dense import is_dense
-from commkit.fusion import FusionParams, Moe, Quantiser
+from commkit.fusion import FusionOp, FusionParams, Moe, Quantiser, ScaleLayout
 
-_PLAIN = frozenset({type(None), bool, int, float})
+_PLAIN = frozenset({type(None), bool, int, float, FusionOp, ScaleLayout})
 _RECORDS = (FusionParams, *get_args(Quantiser), *get_args(Moe))
 
 

@@ -14,7 +14,14 @@ from torch._library.effects import EffectType
 
 from commkit.api import eager
 from commkit.api.describe import check_output, describe
-from commkit.api.describe_fused import allocate, describe_fused, describe_qk_norm, fusion_number
+from commkit.api.describe_fused import (
+    allocate,
+    check_fusion,
+    check_rank,
+    describe_fused,
+    describe_qk_norm,
+    fusion_number,
+)
 from commkit.fusion import (
     NVFP4,
     FP8PerGroup,
@@ -31,6 +38,11 @@ from commkit.selection.router import BackendLike
 
 _OUTPUTS = tuple(field.name for field in fields(FusedOutput))
 _objects: list[object] = []  # process groups and providers, which a graph can hold only by number
+
+
+def forget_objects() -> None:
+    """No compiled graph may run afterwards."""
+    _objects[:] = [None] * len(_objects)
 
 
 def _constant(function: Any) -> Any:
@@ -59,6 +71,11 @@ def place(group: GroupLike) -> Any:
     if isinstance(group, tuple | list | range):
         return _place("", *[operator.index(rank) for rank in group])
     return _place(None if group is None else _number(group, id(group)))
+
+
+def rank_and_size(group: GroupLike) -> tuple[int, int]:
+    _, rank, size = place(group)
+    return rank, size
 
 
 def _backend_name(backend: BackendLike) -> Any:
@@ -108,8 +125,10 @@ def _fake_collective(
 
 
 def fused(
-    op: str, x: Tensor | None, group: GroupLike, backend: BackendLike, p: FusionParams
+    op: str, x: Tensor | None, rank: int, group: GroupLike, backend: BackendLike, p: FusionParams
 ) -> FusedOutput:
+    check_rank(rank, rank_and_size(group)[0])
+    check_fusion(op, p)
     quant, moe, fusion_op = p.quant, p.moe, fusion_number(p)
     scale: float | Tensor = 1.0
     quantiser, options = "", [0, 0, 0]
@@ -190,7 +209,7 @@ def _present(out: FusedOutput) -> list[Tensor]:
 def _run_fused(
     x: Tensor | None, op: str, group: str, rank: int, size: int, backend: str, *rest: Any
 ) -> list[Tensor]:
-    return _present(eager.fused(op, x, identify(_group(group)), _backend(backend), _params(rest)))
+    return _present(eager.fused(op, x, rank, _group(group), _backend(backend), _params(rest)))
 
 
 def _fake_fused(
@@ -227,7 +246,7 @@ def _run_qk_norm(
     q: Tensor, k: Tensor, q_weight: Tensor, k_weight: Tensor, eps: float, *where: Any
 ) -> tuple[Tensor, Tensor]:
     q, k = q.new_empty(q.shape).copy_(q), k.new_empty(k.shape).copy_(k)
-    eager.qk_norm(q, k, q_weight, k_weight, identify(_group(where[0])), eps, _backend(where[3]))
+    eager.qk_norm(q, k, q_weight, k_weight, _group(where[0]), eps, _backend(where[3]))
     return q, k
 
 

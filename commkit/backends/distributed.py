@@ -49,9 +49,8 @@ class Channel(Resource):
 
     def close(self) -> None:
         """Dropping the process group joins its threads."""
-        if hasattr(self, "peers"):
-            self.peers.abort()
-            del self.peers
+        self.peers.abort()
+        del self.peers
 
     def abandon(self) -> None:
         # A gloo thread takes the GIL to release a tensor; once Python finalises, that is SIGABRT.

@@ -182,7 +182,5 @@ class Group(Resource):
         if os.getpid() != self._owner:  # a forked child would wait for threads that it lacks
             return
         self.watchdog.stop()
-        ending = CommError(f"{self.name} has closed, as the process is exiting")
-        self.failure = self.failure or ending
         for resource in self._resources.values():
             resource.abandon()

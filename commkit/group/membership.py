@@ -16,6 +16,7 @@ GroupLike = Sequence[int] | dist.ProcessGroup | Group | None
 
 _groups: dict[tuple[object, str], Group] = {}  # in order of set-up, which all members share
 _world: dist.ProcessGroup | None = None
+_abandoned: list[Group] = []  # still referenced, since kernels may be running on their memory
 
 
 @dataclass(frozen=True)
@@ -60,6 +61,8 @@ def join(member: Membership, device: torch.device) -> Group:
     """The group for tensors on `device`; collective the first time."""
     if device.type not in ("cpu", "cuda"):
         raise ValueError(f"tensor must be on the CPU or a CUDA device, not on {device}")
+    if _abandoned:
+        raise CommError("commkit has closed, as the process is exiting")
     if isinstance(member.identity, Group) and member.identity.device == device:
         return member.identity
     _forget_destroyed_world()
@@ -109,7 +112,11 @@ def forget(group: Group) -> None:
 
 def abandon_all() -> None:
     """At exit: no thread may be inside a library while Python unloads it."""
-    for group in _groups.values():
+    global _world
+    _abandoned.extend(_groups.values())
+    _groups.clear()
+    _world = None
+    for group in _abandoned:
         group.abandon()
 
 

@@ -1,0 +1,83 @@
+"""What is remembered of a call, and what is looked at again."""
+
+from unittest import mock
+
+import torch
+from helpers import configured, rank
+
+import commkit
+from commkit.api import eager
+from commkit.cli.world import world_group
+from commkit.group.group import Resource
+from commkit.memory.heap import Heap
+
+
+class HeapOf(Resource):
+    """Takes one CPU tensor for the memory of `commkit.empty`."""
+
+    def __init__(self, memory):
+        self.start, self.nbytes = memory.data_ptr(), memory.nbytes
+
+    def locate(self, address):
+        return (0, address - self.start) if 0 <= address - self.start < self.nbytes else None
+
+
+class Recorder(commkit.CommBackend):
+    name = "recorder"
+
+    def __init__(self):
+        self.bound, self.ran = [], []
+
+    def why_unavailable(self, group):
+        return None
+
+    def why_unsupported(self, call, algorithm, group):
+        return None
+
+    def bind(self, call, algorithm, group):
+        self.bound.append(call.direct)
+        return lambda x, out: self.ran.append(call.direct)
+
+
+def direct_and_staged_in_turn():
+    memory, plain = torch.zeros(128), torch.zeros(64)
+    first, second, shifted = memory[:64], memory[64:], memory[16:80]
+    direct = [(first, second), (first, first)]
+    staged = [(first, plain), (plain, first), (first, None), (first, shifted)]
+    for pairs in (direct + staged, staged + direct):
+        with configured():
+            world_group().resource(Heap, lambda: HeapOf(memory))
+            recorder = Recorder()
+            for x, out in pairs * 2:
+                commkit.all_reduce(x, backend=recorder, out=out)
+        assert recorder.ran == [any(pair is each for each in direct) for pair in pairs * 2]
+        assert sorted(recorder.bound) == [False, True]
+
+
+def test_one_shape_is_direct_only_between_tensors_of_the_heap(cpu):
+    cpu(2).run(direct_and_staged_in_turn)
+
+
+def every_op_twice():
+    x = torch.ones(2, 16)
+    norm = commkit.FusionParams(commkit.FusionOp.RESIDUAL_RMS_NORM, residual=x, norm_weight=x[0])
+
+    def call_each(group):
+        commkit.all_reduce(x, group, out=torch.empty(2, 16))
+        commkit.all_gather(x, group)
+        commkit.all_gather_into_tensor(torch.empty(2, 2, 16), x, group)
+        commkit.all_to_all_single(torch.empty(2, 16), x, group)
+        commkit.reduce_scatter(x, group, out=torch.empty(1, 16))
+        commkit.token_all_gather(x, group, [2, 2], out=torch.empty(4, 16))
+        commkit.fused_parallel_qknorm(x.clone(), x.clone(), x[0], x[0], group)
+        return commkit.fused_all_reduce(x, rank(), group, None, norm).residual
+
+    for group in (None, (0, 1), torch.distributed.group.WORLD):
+        earlier = call_each(group)
+        with mock.patch.object(eager, "identify", side_effect=AssertionError("checked again")):
+            later = call_each(group)
+        assert later.data_ptr() != earlier.data_ptr() and torch.equal(later, x * 3)
+
+
+def test_a_repeated_call_is_not_described_again(cpu):
+    cpu(2).run(every_op_twice)
