@@ -23,12 +23,28 @@ _COMBINE: dict[str, Callable[..., Tensor]] = {
     "BXOR": torch.bitwise_xor,
 }
 REDUCE_OPS = tuple(_COMBINE)
+_INTEGERS = (torch.int8, torch.uint8, torch.int16, torch.int32, torch.int64)
+# torch has no arithmetic on these, but it has on their signed twins.
+_SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
+
+
+def can_reduce(dtype: torch.dtype, op: str) -> bool:
+    if dtype == torch.bool or dtype in _SIGNED:
+        return op != "AVG"
+    if dtype.is_complex:
+        return op in ("SUM", "AVG", "PRODUCT")
+    if dtype.is_floating_point:
+        return not op.startswith("B") and dtype != torch.float4_e2m1fn_x2
+    return dtype in _INTEGERS
 
 
 @torch.no_grad()
 def reduce_in_order(terms: Sequence[Tensor], op: str = "SUM") -> Tensor:
     """Floats below fp32 are combined in fp32 and rounded once; all else in its own type."""
     dtype = terms[0].dtype
+    if signed := _SIGNED.get(dtype):
+        flip = torch.iinfo(signed).min if op in ("MIN", "MAX") else 0  # keeps the order
+        return (reduce_in_order([x.view(signed) ^ flip for x in terms], op) ^ flip).view(dtype)
     wide = torch.float32 if dtype.is_floating_point and dtype.itemsize < 4 else dtype
     total = terms[0].to(wide, copy=True)
     if op in ("SUM", "AVG") and (dtype.is_floating_point or dtype.is_complex):

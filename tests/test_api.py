@@ -10,6 +10,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from helpers import bare_group, configured, device, full, rank, size
+from torch.testing._internal.two_tensor import TwoTensor
 
 import commkit
 from commkit import FusionOp, FusionParams, ReduceOp
@@ -83,6 +84,8 @@ def views_on_one_rank():
     assert commkit.all_reduce(base[:1].expand(2, 3) + 0, out=base.new_empty(3, 2).T).shape == (2, 3)
     assert commkit.reduce_scatter(base[:3], out=base.clone()[::5][:1]).item() == 3 * rank()
     assert commkit.all_gather(base[:0].view(2, 0)).shape == (2, 0)
+    negated = (base[:4] * 1j).conj().imag.as_strided((2,), (1,), 0)  # its memory holds +0, +0
+    assert commkit.all_gather(negated).signbit().all()
 
 
 def test_strided_unaligned_scalar_and_empty_tensors(ranks):
@@ -107,6 +110,10 @@ def other_ops_and_dtypes():
     assert reduced(r == 1, torch.bool) is True
     assert reduced(1 + 2j, torch.complex64) == 3 + 6j
     assert reduced(2, torch.float8_e4m3fn) == 6
+    for dtype, top in ((torch.uint16, 2**15), (torch.uint32, 2**31), (torch.uint64, 2**63)):
+        x = torch.tensor([[1, top + 1, 2][r]], dtype=dtype).to(device())
+        ops = (ReduceOp.SUM, ReduceOp.MIN, ReduceOp.MAX)
+        assert [commkit.all_reduce(x, op=op).item() for op in ops] == [top + 4, 1, top + 1]
 
 
 def test_every_reduce_op_and_dtype(ranks):
@@ -207,6 +214,7 @@ def bad_arguments():
     dual = FusionParams(
         FusionOp.AG_DUAL_RMS_NORM, norm_weight=x[0], norm_weight_2=x[0], total_num_tokens=8
     )
+    quantised = torch.quantize_per_tensor(torch.ones(4), 0.1, 0, torch.qint8)
     mistakes = [
         (TypeError, "tensor must be a tensor", lambda: commkit.all_reduce([1.0])),
         (TypeError, "group must be", lambda: commkit.all_reduce(x, "tp")),
@@ -217,6 +225,12 @@ def bad_arguments():
         (ValueError, "Did you mean one_shot", lambda: commkit.all_reduce(x, backend="ipc:oneshot")),
         (ValueError, "op must be", lambda: commkit.all_reduce(x, op="sum")),
         (ValueError, "op BOR is not defined", lambda: commkit.all_reduce(x, op=ReduceOp.BOR)),
+        (ValueError, "op AVG is not", lambda: commkit.all_reduce(x.bool(), op=ReduceOp.AVG)),
+        (ValueError, "op SUM is not", lambda: commkit.reduce_scatter(x.view(torch.bits16))),
+        (ValueError, "op SUM is not", lambda: commkit.all_reduce(x.view(torch.float4_e2m1fn_x2))),
+        (ValueError, "int_repr", lambda: commkit.all_gather(quantised)),
+        (TypeError, "group must be in rank order", lambda: commkit.all_reduce(x, {0, 1})),
+        (TypeError, "in rank order", lambda: commkit.token_reduce_scatter(x, None, {3, 1})),
         (ValueError, "out must have shape", lambda: commkit.all_reduce(x, out=x[0])),
         (ValueError, "out must have dtype", lambda: commkit.all_gather(x, out=x.float())),
         (ValueError, "must be dense", lambda: commkit.all_reduce(x.to_sparse())),
@@ -272,6 +286,47 @@ def bad_arguments():
 
 def test_bad_arguments_are_named_and_the_group_stays_usable(ranks):
     assert ranks(2).run(bad_arguments) == [2, 2]
+
+
+def unusual_tensors():
+    """Only rank 0 makes the mistakes, so one that sent anything would break the last sum."""
+    x = full(1, 4 * 24, torch.float32).view(4, 24)
+    weight, expanded = x[0], x[0].clone().expand(4, 24)
+    with torch.inference_mode():
+        frozen = x.clone()
+
+    def fused(residual):
+        params = FusionParams(FusionOp.RESIDUAL_RMS_NORM, residual=residual, norm_weight=weight)
+        return commkit.fused_all_reduce(x, rank(), None, None, params)
+
+    def qk_norm(q):
+        commkit.fused_parallel_qknorm(q, x.clone(), weight, weight)
+
+    def into(out):
+        commkit.all_reduce(x, out=out)
+
+    for call in (commkit.all_reduce, fused, qk_norm, into):
+        call(x.clone())
+    with torch.inference_mode():
+        into(frozen)
+    unreadable = {
+        "must be dense, not torch.sparse_csr": x.to_sparse_csr(),
+        "must be dense, not nested": torch.nested.nested_tensor([x, x[:2]]),
+        "this TwoTensor has none": TwoTensor(x.clone(), x.clone()),
+    }
+    unwritable = {"expanded view": expanded, "inference mode": frozen}
+    if rank() == 0:
+        for call in (commkit.all_reduce, fused, qk_norm, into):
+            for message, bad in (
+                unreadable | unwritable if call in (qk_norm, into) else unreadable
+            ).items():
+                with pytest.raises(ValueError, match=message):
+                    call(bad)
+    return commkit.all_reduce(x * 2)[0, 0].item()
+
+
+def test_unusual_tensors_are_refused_before_anything_is_sent(ranks):
+    assert ranks(2).run(unusual_tensors) == [4, 4]
 
 
 def lifetime():

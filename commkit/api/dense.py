@@ -12,7 +12,36 @@ from commkit.kernels.kernel import PACKET_BYTES
 
 
 def is_dense(x: Tensor) -> bool:
-    return x.is_contiguous() and not x.data_ptr() % PACKET_BYTES and not x.is_conj()
+    """Whether its address is all that a kernel needs."""
+    try:
+        address = x.data_ptr()
+    except RuntimeError:  # sparse tensors have none
+        return False
+    aligned = not address % PACKET_BYTES if address else not x.numel()
+    return aligned and x.is_contiguous() and not x.is_conj() and not x.is_neg()
+
+
+def _require_memory(name: str, x: Tensor) -> Tensor:
+    """Wrappers such as DTensor have the address 0, which would cost a kernel its context."""
+    if not x.data_ptr() and x.numel():
+        raise ValueError(
+            f"{name} must have memory of its own, and this {type(x).__name__} has none"
+        )
+    return x
+
+
+def _is_expanded(x: Tensor) -> bool:
+    steps = zip(x.shape, x.stride(), strict=True)
+    return x.numel() > 0 and any(size > 1 and not stride for size, stride in steps)
+
+
+def require_writable(name: str, x: Tensor) -> None:
+    """torch would refuse these too, but only after the exchange, and a kernel not at all."""
+    _require_memory(name, x)
+    if 0 in x.stride() and _is_expanded(x):
+        raise ValueError(f"{name} is written to, so it must not be an expanded view")
+    if x.is_inference() and not torch.is_inference_mode_enabled():
+        raise ValueError(f"{name} was made in inference mode, and cannot be written outside it")
 
 
 def dense(x: Tensor) -> Tensor:
@@ -20,12 +49,13 @@ def dense(x: Tensor) -> Tensor:
         x = x.detach()
     if is_dense(x):
         return x
-    return check_tensor("tensor", x).clone(memory_format=torch.contiguous_format)
+    copy = check_tensor("tensor", x).clone(memory_format=torch.contiguous_format)
+    return _require_memory("every tensor", copy)
 
 
 def has_dense_rows(x: Tensor) -> bool:
     aligned = not (x.data_ptr() | x.stride(0) * x.itemsize) % PACKET_BYTES
-    return aligned and x.stride(1) == 1 and x.stride(0) >= x.shape[1]
+    return aligned and x.stride(1) == 1 and x.stride(0) >= x.shape[1] and not x.is_neg()
 
 
 def overlap(a: Tensor, b: Tensor) -> bool:

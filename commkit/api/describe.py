@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from commkit.call import Call, Kind
-from commkit.numerics import REDUCE_OPS
+from commkit.numerics import REDUCE_OPS, can_reduce
 
 Shape = tuple[int, ...]
 
@@ -26,8 +26,12 @@ def check_tensor(
     if not isinstance(value, Tensor):
         error = ValueError if value is None else TypeError
         raise error(f"{name} must be a tensor, not {type(value).__name__}")
-    if value.layout != torch.strided:
-        raise ValueError(f"{name} must be dense, not {value.layout}")
+    if value.layout != torch.strided or value.is_nested:
+        raise ValueError(
+            f"{name} must be dense, not {'nested' if value.is_nested else value.layout}"
+        )
+    if value.is_quantized:
+        raise ValueError(f"{name} must not be of {value.dtype}; pass its int_repr()")
     if device is not None and value.device != device:
         raise ValueError(f"{name} must be on {device}, not on {value.device}")
     if dtypes and value.dtype not in dtypes:
@@ -56,6 +60,10 @@ def _whole(name: str, value: Any) -> Any:
 
 
 def token_counts(counts: Any) -> tuple[int, ...]:
+    if isinstance(counts, set | frozenset | dict):
+        raise TypeError(
+            f"scattered_num_tokens must be in rank order, not a {type(counts).__name__}"
+        )
     try:
         return tuple(counts.tolist() if isinstance(counts, Tensor) else counts)
     except TypeError:
@@ -112,6 +120,7 @@ def describe(
         raise ValueError(f"tensor has {rows} rows, but the sum of scattered_num_tokens is {total}")
     if op == "all_to_all_single":
         return Call(op, Kind.ALL_TO_ALL, dtype, rows, columns, counts), shape
+    _check_reducible(dtype, "SUM")
     return Call(op, Kind.SCATTER, dtype, rows, columns, counts), (counts[rank], *shape[1:])
 
 
@@ -124,6 +133,5 @@ def check_output(op: str, out: object, shape: Shape, x: Tensor, ranks: int) -> T
 
 
 def _check_reducible(dtype: torch.dtype, op: str) -> None:
-    inexact = dtype.is_floating_point or dtype.is_complex
-    if (op.startswith("B") and inexact) or (op in ("MIN", "MAX") and dtype.is_complex):
+    if not can_reduce(dtype, op):
         raise ValueError(f"op {op} is not defined for a tensor of {dtype}")

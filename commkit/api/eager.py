@@ -7,7 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from commkit.api.dense import as_matrix, dense, dense_params, has_dense_rows, is_dense, overlap
+from commkit.api.dense import (
+    as_matrix,
+    dense,
+    dense_params,
+    has_dense_rows,
+    is_dense,
+    overlap,
+    require_writable,
+)
 from commkit.api.describe import check_output, check_tensor, describe
 from commkit.api.describe_fused import (
     allocate,
@@ -35,9 +43,10 @@ def rank_and_size(group: GroupLike) -> tuple[int, int]:
 def collective(
     op: str, x: Tensor, group: GroupLike, backend: BackendLike, detail: Any, out: Tensor | None
 ) -> Tensor:
-    key = (
-        (group, op, x.shape, x.dtype, x.device, backend, detail) if isinstance(x, Tensor) else None
-    )
+    try:
+        key: object = (group, op, x.shape, x.dtype, x.device, backend, detail)
+    except (AttributeError, RuntimeError):  # no ordinary tensor, as the checks will say
+        key = None
     route = known(key) if out is None else _known_into(key, op, x, out)
     route = route or _route_plain(op, x, group, backend, detail, out)
     x = dense(x)
@@ -46,6 +55,7 @@ def collective(
         route.run(x, out)
         return out
 
+    require_writable("the output", out)
     target = out.detach() if out.requires_grad else out
     if not is_dense(target):
         route.run(x, staged := x.new_empty(out.shape))
@@ -166,6 +176,8 @@ def qk_norm(
         member = identify(group)
         call = describe_qk_norm(q, k, q_weight, k_weight, eps, len(member.ranks))
         route = remember((group_key(group, member), arguments), route_of(call, member, q, backend))
+    require_writable("q", q)
+    require_writable("k", k)
     q, k = q.detach() if q.requires_grad else q, k.detach() if k.requires_grad else k
     dense_q, dense_k = q if has_dense_rows(q) else dense(q), k if has_dense_rows(k) else dense(k)
     route.run(dense_q, dense_k, dense(q_weight), dense(k_weight), eps)

@@ -15,8 +15,8 @@ _RECORDS = (FusionParams, *get_args(Quantiser), *get_args(Moe))
 def signature(value: object) -> object:
     """Holds no tensor. Types count, since 128 and 128.0 are equal and only one may be valid."""
     if isinstance(value, Tensor):
-        if value.layout is not torch.strided:
-            return value.layout
+        if value.layout is not torch.strided or value.is_nested:
+            return Tensor  # no route has this key, so the checks will name it
         return value.shape, value.dtype, value.device, value.requires_grad, is_dense(value)
     if not isinstance(value, _RECORDS):
         return type(value), value

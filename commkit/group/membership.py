@@ -43,6 +43,8 @@ def identify(group: GroupLike) -> Membership:
     if group is None or group is world:
         everyone = tuple(range(world.size()))
         return Membership(everyone, world.rank(), everyone)
+    if isinstance(group, set | frozenset | dict):
+        raise TypeError(f"group must be in rank order, not a {type(group).__name__}")
     try:
         ranks = tuple(operator.index(rank) for rank in group)  # type: ignore[union-attr]
     except TypeError:

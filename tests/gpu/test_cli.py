@@ -1,0 +1,34 @@
+import json
+
+import pytest
+
+from commkit.cli.main import main
+from commkit.config import OPS
+from commkit.selection import tuning
+
+pytestmark = pytest.mark.gpu
+SWEEP = ["--ranks", "2", "--tokens", "1,512"]
+
+
+def test_bench_runs_our_kernels(tmp_path):
+    path = tmp_path / "rows.json"
+    assert main(["bench", *SWEEP, "--json", str(path)]) == 0
+    rows = json.loads(path.read_text())
+    assert [row["correct"] for row in rows] == [True, True]
+    assert rows[0]["backend"] in ("ipc", "mnnvl")
+
+
+def test_routes_follow_what_tune_measured(tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("COMMKIT_TUNING_FILE", str(path := tmp_path / "tuning.json"))
+    assert main(["tune", *SWEEP]) == 0
+    (rows,) = tuning.read_tables(path).values()
+    assert {row["op"] for row in rows if row["backend"] == "ipc:one_shot"} == set(OPS)
+
+    monkeypatch.setenv("COMMKIT_TUNING_FILE", str(path))  # tune unsets it
+    capsys.readouterr()
+    assert main(["doctor", "--ranks", "2", "--json"]) == 0
+    routes = json.loads(capsys.readouterr().out)["routes"]
+    for op in OPS:
+        measured = sorted((r["bytes"], r["us"], r["backend"]) for r in rows if r["op"] == op)
+        fastest = [backend for *cell, backend in measured if tuple(cell) == measured[0][:2]]
+        assert routes[op]["1"] in fastest, op
