@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._library.effects import EffectType
+from torch.distributed import ProcessGroup
 
 from commkit.api import eager
 from commkit.api.describe import check_output, describe
@@ -66,11 +67,22 @@ def _place(name: str | None, *ranks: int) -> tuple[str, int, int]:
     return name or ",".join(map(str, member.ranks)), member.rank, len(member.ranks)
 
 
+@_constant
+def _dynamo_guards_groups() -> bool:
+    """Older releases guard on a ProcessGroup unasked, and cannot trace its id()."""
+    from torch._dynamo.variables import distributed
+
+    return hasattr(distributed, "ProcessGroupVariable")
+
+
 def place(group: GroupLike) -> Any:
     """The group's name in a graph, this rank within it, and its size."""
     if isinstance(group, tuple | list | range):
         return _place("", *[operator.index(rank) for rank in group])
-    return _place(None if group is None else _number(group, id(group)))
+    if group is None:
+        return _place(None)
+    guarded = isinstance(group, ProcessGroup) and _dynamo_guards_groups()
+    return _place(_number(group, 0 if guarded else id(group)))
 
 
 def rank_and_size(group: GroupLike) -> tuple[int, int]:
