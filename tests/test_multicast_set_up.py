@@ -7,6 +7,7 @@ import contextlib
 import ctypes
 import itertools
 import os
+import tempfile
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
@@ -89,8 +90,9 @@ class StrictDriver:
         if self.fabric:
             buffer = ctypes.create_string_buffer(name)
             return SimpleNamespace(getPtr=lambda: ctypes.addressof(buffer))
-        os.write(descriptor := os.memfd_create("handle"), name)
-        return descriptor
+        with tempfile.TemporaryFile(buffering=0) as file:
+            file.write(name)
+            return os.dup(file.fileno())
 
     def cuMemImportFromShareableHandle(self, rank, shared, handle_type):
         self._kind(handle_type)

@@ -115,10 +115,9 @@ def forget(group: Group) -> None:
 def abandon_all() -> None:
     """At exit: no thread may be inside a library while Python unloads it."""
     global _world
-    _abandoned.extend(_groups.values())
-    _groups.clear()
     _world = None
-    for group in _abandoned:
+    for key in list(_groups):
+        _abandoned.append(group := _groups.pop(key))
         group.abandon()
 
 
