@@ -7,7 +7,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from commkit.api.describe import describe, reduce_op_name, token_counts
+from commkit.api.describe import check_shape, describe, reduce_op_name, token_counts
 from commkit.api.describe_fused import check_fusion, describe_qk_norm
 from commkit.api.examples import fused_call
 from commkit.call import Call, split_evenly
@@ -59,7 +59,7 @@ def explain(
         )
     if not isinstance(dtype, torch.dtype):
         raise TypeError(f"dtype must be a torch.dtype, not {dtype!r}")
-    shape = tuple(torch.empty(shape, device="meta").shape)
+    shape = check_shape(shape)
     member, backend = identify(group), check_backend(backend)
     details = (dim, reduce_op, scattered_num_tokens, fusion_params)
     call = call_of(op, shape, dtype, member.rank, len(member.ranks), *details)

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import torch
 
 from commkit.api import examples, routes, traced
+from commkit.api.describe import check_shape, whole_number
 from commkit.backends.windowed import why_no_peer_memory
 from commkit.call import Call
 from commkit.fusion import FusionParams
@@ -36,13 +37,15 @@ def prepare(
 
     It covers the plain ops, and the fused ops of which `fusions` holds an example.
     """
+    max_tokens = whole_number("max_tokens", max_tokens)
+    hidden_size = whole_number("hidden_size", hidden_size)
     for name, value in (("max_tokens", max_tokens), ("hidden_size", hidden_size)):
-        if not isinstance(value, int) or value < 1:
-            raise ValueError(f"{name} must be a positive integer, not {value!r}")
+        if value < 1:
+            raise ValueError(f"{name} must be positive, not {value}")
     if not isinstance(dtype, torch.dtype):
         raise TypeError(f"dtype must be a torch.dtype, not {dtype!r}")
     if not isinstance(fusions, Sequence) or not all(isinstance(f, FusionParams) for f in fusions):
-        raise TypeError(f"fusions must be a sequence of FusionParams, not {fusions!r}")
+        raise TypeError("fusions must be a list or a tuple of FusionParams")
     member = identify(group)
 
     def calls_on(tokens: int) -> list[Call]:
@@ -69,9 +72,7 @@ def empty(shape: Sequence[int] | int, dtype: torch.dtype, group: GroupLike = Non
 
     Where they cannot, on the CPU or across hosts, it is an ordinary tensor.
     """
-    sizes = (shape,) if isinstance(shape, int) else tuple(shape)
-    if not all(isinstance(size, int) and size >= 0 for size in sizes):
-        raise ValueError(f"shape must hold integers that are not negative, not {shape!r}")
+    sizes = check_shape(shape)
     if not isinstance(dtype, torch.dtype):
         raise TypeError(f"dtype must be a torch.dtype, not {dtype!r}")
     live = join(identify(group), resolve_device())

@@ -6,6 +6,7 @@ import sys
 import weakref
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
@@ -231,6 +232,8 @@ def bad_arguments():
         (ValueError, "int_repr", lambda: commkit.all_gather(quantised)),
         (TypeError, "group must be in rank order", lambda: commkit.all_reduce(x, {0, 1})),
         (TypeError, "in rank order", lambda: commkit.token_reduce_scatter(x, None, {3, 1})),
+        (TypeError, "size in shape must be", lambda: commkit.empty(None, x.dtype)),
+        (ValueError, "negative size", lambda: commkit.explain("all_reduce", (-5,), x.dtype)),
         (ValueError, "out must have shape", lambda: commkit.all_reduce(x, out=x[0])),
         (ValueError, "out must have dtype", lambda: commkit.all_gather(x, out=x.float())),
         (ValueError, "must be dense", lambda: commkit.all_reduce(x.to_sparse())),
@@ -332,8 +335,8 @@ def test_unusual_tensors_are_refused_before_anything_is_sent(ranks):
 def lifetime():
     with configured():
         assert commkit.memory_usage() == 0
-        commkit.prepare(max_tokens=3, hidden_size=64, dtype=torch.float32)
-        x = commkit.empty((4, 8), torch.float32).fill_(1)
+        commkit.prepare(max_tokens=np.int64(3), hidden_size=64, dtype=torch.float32)
+        x = commkit.empty((np.int64(4), 8), torch.float32).fill_(1)
         assert commkit.all_reduce(x, out=x)[0, 0] == size()
         with pytest.raises(commkit.MismatchError, match="shape"):
             commkit.empty((rank() + 1,), torch.float32)

@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -52,11 +52,20 @@ def reduce_op_name(op: Any) -> str:
     return str(name)
 
 
-def _whole(name: str, value: Any) -> Any:
+def whole_number(name: str, value: Any) -> Any:
     try:
         return value if isinstance(value, torch.SymInt) else operator.index(value)
     except TypeError:
         raise TypeError(f"{name} must be an integer, not {value!r}") from None
+
+
+def check_shape(shape: Any) -> Shape:
+    """A shape that a caller has written down, or a single size."""
+    given = shape if isinstance(shape, Iterable) else (shape,)
+    sizes = tuple(whole_number("each size in shape", size) for size in given)
+    if any(size < 0 for size in sizes):
+        raise ValueError(f"shape must not hold a negative size, and is {list(sizes)}")
+    return sizes
 
 
 def token_counts(counts: Any) -> tuple[int, ...]:
@@ -71,7 +80,7 @@ def token_counts(counts: Any) -> tuple[int, ...]:
 
 
 def _counts(counts: Sequence[int], ranks: int) -> tuple[int, ...]:
-    checked = tuple(_whole("each of scattered_num_tokens", count) for count in counts)
+    checked = tuple(whole_number("each of scattered_num_tokens", count) for count in counts)
     if len(checked) != ranks or any(count < 0 for count in checked):
         raise ValueError(
             f"scattered_num_tokens must have {ranks} entries, one a rank and none negative, "
@@ -88,7 +97,7 @@ def describe(
         _check_reducible(dtype, detail)
         return Call(op, Kind.REDUCE, dtype, 1, math.prod(shape), reduce_op=detail), shape
     if op in ("all_gather", "all_gather_into_tensor"):
-        shape, dim = shape or (1,), _whole("dim", detail)
+        shape, dim = shape or (1,), whole_number("dim", detail)
         if not -len(shape) <= dim < len(shape):
             raise ValueError(f"dim must lie in [{-len(shape)}, {len(shape)}), not {dim}")
         dim %= len(shape)
