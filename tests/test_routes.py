@@ -79,5 +79,23 @@ def every_op_twice():
         assert later.data_ptr() != earlier.data_ptr() and torch.equal(later, x * 3)
 
 
+def fused_ops_twice_on_a_list():
+    x = torch.ones(2, 24)
+    norm = commkit.FusionParams(commkit.FusionOp.RESIDUAL_RMS_NORM, residual=x, norm_weight=x[0])
+    with (
+        configured(),
+        mock.patch.object(eager, "describe_fused", wraps=eager.describe_fused) as fused,
+        mock.patch.object(eager, "describe_qk_norm", wraps=eager.describe_qk_norm) as qk_norm,
+    ):
+        for _ in range(2):
+            commkit.fused_all_reduce(x, rank(), [0, 1], None, norm)
+            commkit.fused_parallel_qknorm(x.clone(), x.clone(), x[0], x[0], [0, 1])
+    return fused.call_count, qk_norm.call_count
+
+
+def test_fused_ops_on_a_list_of_ranks_are_described_once(cpu):
+    assert cpu(2).run(fused_ops_twice_on_a_list) == [(1, 1)] * 2
+
+
 def test_a_repeated_call_is_not_described_again(cpu):
     cpu(2).run(every_op_twice)

@@ -174,8 +174,10 @@ def qk_norm(
     arguments = (backend, *map(signature, (q, k, q_weight, k_weight, eps)))
     if (route := known((group, arguments))) is None:
         member = identify(group)
-        call = describe_qk_norm(q, k, q_weight, k_weight, eps, len(member.ranks))
-        route = remember((group_key(group, member), arguments), route_of(call, member, q, backend))
+        key = (group_key(group, member), arguments)
+        if (route := known(key)) is None:
+            call = describe_qk_norm(q, k, q_weight, k_weight, eps, len(member.ranks))
+            route = remember(key, route_of(call, member, q, backend))
     require_writable("q", q)
     require_writable("k", k)
     q, k = q.detach() if q.requires_grad else q, k.detach() if k.requires_grad else k
