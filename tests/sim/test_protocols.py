@@ -62,15 +62,32 @@ def fused_calls(draw, ranks, dtype):
     return case, draw(st.sampled_from(["one_shot", "two_shot", "staged"]))
 
 
+@st.composite
+def qk_norm_calls(draw, ranks, dtype):
+    tokens = draw(st.sampled_from([1, ranks + 1, 40]))
+    widths = draw(st.sampled_from([(64, 16), (768, 128)]))
+    return Case(
+        "fused_parallel_qknorm", (tokens, sum(widths) + 8), dtype, widths=widths
+    ), "one_shot"
+
+
+def on_multicast(call):
+    case, algorithm = call
+    return case, "one_shot" if algorithm == "one_shot" else "in_switch"
+
+
+@pytest.mark.parametrize("multicast", [False, True])
 @pytest.mark.parametrize("ranks", range(2, 9))
-def test_generated_sequences_equal_the_reference(ranks, pytestconfig):
+def test_generated_sequences_equal_the_reference(ranks, multicast, pytestconfig):
     dtype = [torch.bfloat16, torch.float16, torch.float32][ranks % 3]
     scale = pytestconfig.getoption("--sim-scale")
     calls = plain_calls(ranks, dtype) | fused_calls(ranks, dtype)
+    if multicast:  # QK-norm has one kernel for both transports
+        calls = calls.map(on_multicast) | qk_norm_calls(ranks, dtype)
 
     @seed(ranks * scale)
     @settings(
-        max_examples=7 * scale,
+        max_examples=(5 if multicast else 7) * scale,
         deadline=None,
         database=None,
         suppress_health_check=list(HealthCheck),
@@ -83,7 +100,8 @@ def test_generated_sequences_equal_the_reference(ranks, pytestconfig):
         st.integers(1, 3),
     )
     def run(sequence, schedule, step, residency):
-        sim = Simulator(ranks, schedule, step=step, residency=residency, sms=1 + schedule % 4)
+        sizes = {"residency": residency, "sms": 1 + schedule % 4}
+        sim = Simulator(ranks, schedule, multicast=multicast, step=step, **sizes)
         for case, algorithm in sequence:
             sim.queue(case, algorithm)
         sim.run()
