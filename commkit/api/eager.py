@@ -24,7 +24,15 @@ from commkit.api.describe_fused import (
     describe_qk_norm,
 )
 from commkit.api.results import allocator, fused_allocator
-from commkit.api.routes import Route, bind, group_key, known, remember, route_of
+from commkit.api.routes import (
+    PlainRoute,
+    Route,
+    bind,
+    fused_routes,
+    group_key,
+    plain_routes,
+    route_of,
+)
 from commkit.api.signature import signature
 from commkit.fusion import FusedOutput, FusionParams
 from commkit.group.group import Group
@@ -47,7 +55,7 @@ def collective(
         key: object = (group, op, x.shape, x.dtype, x.device, backend, detail)
     except (AttributeError, RuntimeError):  # no ordinary tensor, as the checks will say
         key = None
-    route = known(key) if out is None else _known_into(key, op, x, out)
+    route = plain_routes.known(key) if out is None else _known_into(key, op, x, out)
     route = route or _route_plain(op, x, group, backend, detail, out)
     x = dense(x)
     if out is None:
@@ -74,18 +82,18 @@ def _is_direct(op: str, group: Group, x: Tensor, out: Tensor) -> bool:
     return x.data_ptr() == out.data_ptr() or not overlap(x, out)
 
 
-def _known_into(key: object, op: str, x: Tensor, out: Tensor) -> Route | None:
+def _known_into(key: object, op: str, x: Tensor, out: Tensor) -> PlainRoute | None:
     """`out` is not part of the key, so it is checked on every call."""
-    staged = known(key)
-    if (either := staged or known((key, _DIRECT))) is None:
+    staged = plain_routes.known(key)
+    if (either := staged or plain_routes.known((key, _DIRECT))) is None:
         return None
     check_output(op, out, either.shape, x, either.group.size)
-    return known((key, _DIRECT)) if _is_direct(op, either.group, x, out) else staged
+    return plain_routes.known((key, _DIRECT)) if _is_direct(op, either.group, x, out) else staged
 
 
 def _route_plain(
     op: str, x: Tensor, group: GroupLike, backend: BackendLike, detail: Any, out: Tensor | None
-) -> Route:
+) -> PlainRoute:
     check_tensor("input" if op.endswith(("_single", "_tensor")) else "tensor", x)
     member = identify(group)
     call, shape = describe(op, tuple(x.shape), x.dtype, detail, member.rank, len(member.ranks))
@@ -95,11 +103,13 @@ def _route_plain(
         check_output(op, out, shape, x, len(member.ranks))
         if _is_direct(op, join(member, x.device), x, out):
             key, call = (key, _DIRECT), replace(call, direct=True)
-    if (route := known(key)) is None:
-        route = bind(key, call, member, x, backend)
-        route.shape = shape
-        route.new_result = allocator(torch.empty(shape, dtype=x.dtype, device="meta"), x.device)
-    return route
+    if known := plain_routes.known(key):
+        return known
+    route = bind(call, member, x, backend)
+    new_result = allocator(torch.empty(shape, dtype=x.dtype, device="meta"), x.device)
+    return plain_routes.remember(
+        key, PlainRoute(route.group, route.world, route.run, shape, new_result)
+    )
 
 
 def fused(
@@ -111,13 +121,15 @@ def fused(
     params: FusionParams,
 ) -> FusedOutput:
     arguments = (op, backend, signature(x), signature(params))
-    route = known((group, arguments))
+    route = fused_routes.known((group, arguments))
     if route is None or rank != route.group.rank:
         member = identify(group)
         check_rank(rank, member.rank)
         check_fusion(op, params)
         key = (group_key(group, member), arguments)
-        route = known(key) or remember(key, _route_fused(op, x, member, backend, params))
+        route = fused_routes.known(key) or fused_routes.remember(
+            key, _route_fused(op, x, member, backend, params)
+        )
     return route.run(x, params)  # type: ignore[no-any-return]
 
 
@@ -159,12 +171,12 @@ def qk_norm(
     backend: BackendLike,
 ) -> None:
     arguments = (backend, *map(signature, (q, k, q_weight, k_weight, eps)))
-    if (route := known((group, arguments))) is None:
+    if (route := fused_routes.known((group, arguments))) is None:
         member = identify(group)
         key = (group_key(group, member), arguments)
-        if (route := known(key)) is None:
+        if (route := fused_routes.known(key)) is None:
             call = describe_qk_norm(q, k, q_weight, k_weight, eps, len(member.ranks))
-            route = remember(key, route_of(call, member, q, backend))
+            route = fused_routes.remember(key, route_of(call, member, q, backend))
     require_writable("q", q)
     require_writable("k", k)
     q, k = q.detach() if q.requires_grad else q, k.detach() if k.requires_grad else k

@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import TypeVar
 
 from torch import Tensor
 from torch.distributed import ProcessGroup
@@ -23,37 +24,46 @@ class Route:
     group: Group
     world: object
     run: Runner
-    # Of a plain op's result:
-    shape: Shape = ()
-    new_result: Callable[[], Tensor] = Tensor
 
 
-_routes: dict[object, Route] = {}
+@dataclass(slots=True)
+class PlainRoute(Route):
+    """Of an op with one result."""
+
+    shape: Shape
+    new_result: Callable[[], Tensor]
+
+
+R = TypeVar("R", bound=Route)
+
+
+class Routes(dict[object, R]):
+    def known(self, key: object) -> R | None:
+        """The route of that key, if its group can still serve."""
+        try:
+            route = self[key]
+        except (KeyError, TypeError):  # a list as the group, or an argument that checks will name
+            return None
+        group = route.group
+        if group.failure is None and not group.suspended and route.world is current_world():
+            return route
+        return None
+
+    def remember(self, key: object, route: R) -> R:
+        if len(self) >= _MAX_ROUTES:
+            self.clear()
+        if not route.group.config.check:
+            with contextlib.suppress(TypeError):  # a caller's backend object need not be hashable
+                self[key] = route
+        return route
+
+
+plain_routes, fused_routes = Routes[PlainRoute](), Routes[Route]()
 
 
 def forget_routes() -> None:
-    _routes.clear()
-
-
-def known(key: object) -> Route | None:
-    """The route of that key, if its group can still serve."""
-    try:
-        route = _routes[key]
-    except (KeyError, TypeError):  # a list as the group, or a bad argument that checks will name
-        return None
-    group = route.group
-    if group.failure is None and not group.suspended and route.world is current_world():
-        return route
-    return None
-
-
-def remember(key: object, route: Route) -> Route:
-    if len(_routes) >= _MAX_ROUTES:
-        _routes.clear()
-    if not route.group.config.check:
-        with contextlib.suppress(TypeError):  # a caller's backend object need not be hashable
-            _routes[key] = route
-    return route
+    plain_routes.clear()
+    fused_routes.clear()
 
 
 def group_key(group: GroupLike, member: Membership) -> object:
@@ -61,7 +71,7 @@ def group_key(group: GroupLike, member: Membership) -> object:
     return group if isinstance(group, tuple | ProcessGroup | None) else member.identity
 
 
-def bind(key: object, call: Call, member: Membership, like: Tensor, backend: BackendLike) -> Route:
+def bind(call: Call, member: Membership, like: Tensor, backend: BackendLike) -> Route:
     """Collective at a group's or a provider's first use."""
     backend = check_backend(backend)
     group = join(member, like.device)
@@ -69,12 +79,12 @@ def bind(key: object, call: Call, member: Membership, like: Tensor, backend: Bac
     router = router_of(group)
     if group.config.check:
         _compare_calls(group, call, like, router.choose(call, backend)[0].label)
-    return remember(key, Route(group, current_world(), router.bind(call, backend)))
+    return Route(group, current_world(), router.bind(call, backend))
 
 
 def route_of(call: Call, member: Membership, like: Tensor, backend: BackendLike) -> Route:
     key = (call, member.identity, like.device, backend)
-    return known(key) or bind(key, call, member, like, backend)
+    return fused_routes.known(key) or fused_routes.remember(key, bind(call, member, like, backend))
 
 
 def _compare_calls(group: Group, call: Call, like: Tensor, label: str) -> None:
