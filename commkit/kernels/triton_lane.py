@@ -52,9 +52,16 @@ def unless(fault: tl.tensor, mask: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def give_up(team: tl.tuple, polls: tl.tensor, since: tl.tensor) -> tl.tuple:
-    """A fault word or 0, and when the wait began. It looks at the clock only now and then."""
+def new_wait() -> tl.tuple:
+    """How often it has polled, and when it first looked at the clock."""
+    return tl.full((), 0, tl.int32), tl.full((), 0, tl.int32)
+
+
+@triton.jit
+def after_poll(team: tl.tuple, wait: tl.tuple, late: tl.tensor) -> tl.tuple:
+    """Whether to poll again, a fault word, and the wait. `late` must span the block."""
     window, _, rank, timeout_ticks = team
+    polls, since = wait
     fault = tl.full((), 0, tl.int32)
     if polls % 64 == 63:
         now = polls
@@ -62,24 +69,22 @@ def give_up(team: tl.tuple, polls: tl.tensor, since: tl.tensor) -> tl.tuple:
             now = (tl.extra.cuda.globaltimer() >> 20).to(tl.int32)
         since = tl.where(since == 0, now | 1, since)
         fault = tl.load(window + FAULT, volatile=True)
-        late = (fault == 0) & ((now | 1) - since > timeout_ticks)
-        fault = tl.where(late, TIMEOUT | rank << 8, fault)
-    return fault, since
+        overdue = (fault == 0) & ((now | 1) - since > timeout_ticks)
+        fault = tl.where(overdue, TIMEOUT | rank << 8, fault)
+    # One reduction gives every thread the same answer: 0 done, 1 wait, above that a fault.
+    verdict = tl.max(tl.where(late, fault + 1, 0))
+    return verdict == 1, tl.maximum(verdict - 1, 0), (polls + 1, since)
 
 
 @triton.jit
 def await_step(
     team: tl.tuple, target: tl.tensor, fault: tl.tensor, behind: tl.tensor, RANKS: tl.constexpr
 ) -> tl.tensor:
-    # As wide as the block, so that the reduction gives every warp the same verdict.
     control, ranks = team[0] + team[1], tl.arange(0, THREADS)
-    polls, since = tl.full((), 0, tl.int32), tl.full((), 0, tl.int32)
-    while behind & (fault == 0):
-        found, since = give_up(team, polls, since)
+    waiting, wait = behind & (fault == 0), new_wait()
+    while waiting:
         seen = tl.atomic_or(control + 1 + ranks, 0, ranks < RANKS, "acquire", "sys")
-        verdict = tl.max(tl.where((ranks < RANKS) & (seen - target < 0), found + 1, 0), 0)
-        behind, fault = verdict > 0, tl.maximum(verdict - 1, 0)
-        polls += 1
+        waiting, fault, wait = after_poll(team, wait, (ranks < RANKS) & (seen - target < 0))
     return fault
 
 
@@ -137,15 +142,10 @@ def advance(
 def receive(team: tl.tuple, inbox: tl.tensor, due: tl.tensor, fault: tl.tensor) -> tl.tuple:
     """The words where `due`, EMPTY if they never came, and a fault word."""
     words = tl.full(inbox.shape, EMPTY, tl.int32)
-    polls, since = tl.full((), 0, tl.int32), tl.full((), 0, tl.int32)
-    waiting = fault == 0
+    waiting, wait = fault == 0, new_wait()
     while waiting:
         words = tl.load(inbox, due, other=0, volatile=True)
-        found, since = give_up(team, polls, since)
-        # One reduction gives every thread the same answer: 0 done, 1 wait, above that a fault.
-        verdict = tl.max(tl.where(words == EMPTY, found + 1, 0))
-        waiting, fault = verdict == 1, tl.maximum(verdict - 1, 0)
-        polls += 1
+        waiting, fault, wait = after_poll(team, wait, words == EMPTY)
     tl.store(inbox, EMPTY, unless(fault, due))
     return words, fault
 

@@ -36,14 +36,11 @@ def _once_as_long_as(
 ) -> tl.tuple:
     heard = _trails_in(team[0], team[1], RANKS) + tl.arange(0, lane.THREADS)
     theirs = tl.zeros((lane.THREADS,), tl.int64)
-    polls, since = tl.full((), 0, tl.int32), tl.full((), 0, tl.int32)
-    waiting = fault == 0
+    waiting, wait = fault == 0, lane.new_wait()
     while waiting:
         theirs = tl.load(heard, due, other=0, volatile=True)
-        found, since = lane.give_up(team, polls, since)
-        verdict = tl.max(tl.where(due & (_count_in(theirs) - _count_in(trail) < 0), found + 1, 0))
-        waiting, fault = verdict == 1, tl.maximum(verdict - 1, 0)
-        polls += 1
+        is_shorter = due & (_count_in(theirs) - _count_in(trail) < 0)
+        waiting, fault, wait = lane.after_poll(team, wait, is_shorter)
     return theirs, fault
 
 
