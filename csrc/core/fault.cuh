@@ -33,45 +33,33 @@ DEVICE bool is_eager(u32 ticket) { return ticket % 2 == 0; }
 // Counters wrap.
 DEVICE bool is_behind(u32 counter, u32 target) { return static_cast<i32>(counter - target) < 0; }
 
-// Returns the fault, if any. `since` is 0 at a wait's first look. A tick is 2^20 ns.
-DEVICE u32 look_at_clock(const Team& team, u32& since) {
-  const u32 now = static_cast<u32>(now_ns() >> 20) | 1;
-  const u32 told = load_relaxed(&header_of(team)->fault);
-  if (since == 0) since = now;
-  return !told && now - since > team.timeout_ticks ? found_here(team, kTimeout) : told;
-}
+// The end of one wait. A short wait never looks at the clock.
+class Deadline {
+  static constexpr u32 kPollsPerLook = 256;
+  u32 polls_ = 0;
+  u32 since_ = 0;  // the first look, in ticks of 2^20 ns
 
-// Polls until has_come(), or until a fault and then calls give_up(). A short wait takes one
-// branch, and never looks at the clock.
-//
-// Threads that leave a poll at different times stay apart: all that follows runs once for each
-// part, and shuffles take a slow path. So where the whole warp waits, it leaves together.
-template <bool kWholeWarp = false, class HasCome, class GiveUp>
-DEVICE void wait_until(const Team& team, u32& fault, HasCome has_come, GiveUp give_up) {
-  constexpr u32 kPollsPerLook = 256;
-  const auto any = [](bool vote) { return kWholeWarp ? sync_warp_any(vote) : vote; };
-  const auto poll_a_while = [&] {
-    u32 polls = 0;
-    bool is_patient, waiting;
-    NO_UNROLL do {
-      is_patient = !kBounded || ++polls < kPollsPerLook;
-      waiting = any(!has_come() & !fault);
-    } while (waiting & is_patient);
-    return waiting;
-  };
-  u32 since = 0;
-  for (bool has_fault = any(fault);; has_fault = any(fault)) {
-    const bool waiting = poll_a_while();
-    if (!RARELY(waiting | has_fault)) return;
-    if (!waiting) break;
-    if (!fault) fault = look_at_clock(team, since);
+ public:
+  // Call it once a poll. Whether the thread has a fault, old or new, and so must stop waiting.
+  DEVICE bool ends_wait(const Team& team, u32& fault) {
+    const bool looks = kBounded && ++polls_ % kPollsPerLook == 0;
+    if (!RARELY(looks | (fault != kNone))) return false;
+    if (kBounded && !fault) fault = look(team);
+    return fault;
   }
-  if (fault) give_up();
-}
+
+ private:
+  DEVICE u32 look(const Team& team) {
+    const u32 now = static_cast<u32>(now_ns() >> 20) | 1;
+    const u32 told = load_relaxed(&header_of(team)->fault);
+    if (since_ == 0) since_ = now;
+    return !told && now - since_ > team.timeout_ticks ? found_here(team, kTimeout) : told;
+  }
+};
 
 template <class HasCome>
 DEVICE void wait_until(const Team& team, u32& fault, HasCome has_come) {
-  wait_until(team, fault, has_come, [] {});
+  NO_UNROLL for (Deadline deadline; !has_come() && !deadline.ends_wait(team, fault);) {}
 }
 
 // Returns the fault, if any.

@@ -72,7 +72,7 @@ class RowReducer {
  private:
   // A cluster barrier would wait for all earlier global stores, so poll the piece itself. This
   // needs no deadline: a cluster is resident as a whole, and its own waits are bounded.
-  // The warp leaves together, as in wait_until.
+  // The warp leaves together, as it does from a mailbox.
   static DEVICE u32 piece_at(const u32* at) {
     if constexpr (kCluster == 1) return *at;
     u32 piece;

@@ -36,22 +36,25 @@ DEVICE void empty_mailbox(Lane& lane, u32 box, bool when) {
 }
 
 // Fills p[i] from mailbox box_of(i) wherever is_due(i), with all loads in flight together.
+//
+// Threads that leave a poll at different times stay apart: all that follows runs once for each
+// part, and shuffles take a slow path. So where the whole warp waits, it leaves together.
 template <bool kWholeWarp = true, int kCount, class BoxOf, class IsDue>
 DEVICE void receive(Lane& lane, Packet (&p)[kCount], BoxOf box_of, IsDue is_due) {
   const auto inbox = [&](int i) { return lane.mailbox(lane.team.window[0], box_of(i)); };
-  bool late[kCount];
+  bool late[kCount], waiting;
   UNROLL for (int i = 0; i < kCount; ++i) late[i] = is_due(i);
-  const auto has_come = [&] {
+  Deadline deadline;
+  NO_UNROLL do {
     UNROLL for (int i = 0; i < kCount; ++i) load_relaxed(p[i], inbox(i), late[i]);
-    bool waiting = false;
-    UNROLL for (int i = 0; i < kCount; ++i) waiting |= late[i] &= is_incomplete(p[i]);
-    return !waiting;
-  };
-  wait_until<kWholeWarp>(lane.team, lane.fault, has_come, [&] {
-    UNROLL for (int i = 0; i < kCount; ++i) {
-      if (is_due(i)) p[i] = empty_packet();
+    if (deadline.ends_wait(lane.team, lane.fault)) {  // here the loads hide it
+      UNROLL for (int i = 0; i < kCount; ++i) {
+        if (is_due(i)) p[i] = empty_packet(), late[i] = false;
+      }
     }
-  });
+    waiting = false;
+    UNROLL for (int i = 0; i < kCount; ++i) waiting |= late[i] &= is_incomplete(p[i]);
+  } while (kWholeWarp ? sync_warp_any(waiting) : waiting);
   UNROLL for (int i = 0; i < kCount; ++i) {
     if constexpr (kEmptiesLast) lane.unemptied |= is_due(i) ? 1u << box_of(i) : 0;
     else empty_mailbox(lane, box_of(i), is_due(i));
