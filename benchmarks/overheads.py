@@ -4,6 +4,7 @@ python benchmarks/overheads.py
 """
 
 import argparse
+import itertools
 import statistics
 import time
 from collections.abc import Callable
@@ -12,16 +13,20 @@ from functools import partial
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 
 import commkit
 from commkit.backends.ipc import IpcBackend
 from commkit.cli.timing import time_graph, time_in_turns
 from commkit.cli.world import hardware, world_group
+from commkit.group.group import Group
 from commkit.inspection import call_of
 from commkit.kernels import compiler, launcher
+from commkit.kernels.plans import Plan
 from commkit.testing import Ranks
 
 HIDDEN = 7168
+COPIES, ROUNDS = 12, 7
 
 
 def host_us(*calls: Callable[[], object]) -> list[float]:
@@ -38,23 +43,40 @@ def host_us(*calls: Callable[[], object]) -> list[float]:
     return [statistics.median(times) for times in samples]
 
 
+def deadline_cost(plan: Plan, x: Tensor, group: Group) -> str:
+    """Two loads of one kernel can differ by more than the deadline costs, so each has many.
+
+    The control is the same comparison between two sets that both have the deadline.
+    """
+    kinds = {"with": True, "without": False, "control": True}
+    workspace, out, runs = IpcBackend().workspace(group), torch.empty_like(x), {}
+    for copy, (_, kind) in enumerate(itertools.product(range(COPIES), kinds)):
+        kernel = replace(plan.kernel, extras=(("kBounded", kinds[kind]), ("kCopy", copy)))
+        run = launcher.runner(replace(plan, kernel=kernel), group, workspace)
+        runs[f"{kind} {copy}"] = partial(run, x, out)
+    medians = [statistics.median(rounds) for rounds in time_in_turns(runs, ROUNDS).values()]
+    bounded, unbounded, control = (medians[first :: len(kinds)] for first in range(len(kinds)))
+
+    def excess(ours: list[float], theirs: list[float]) -> str:
+        ratios = [a / b - 1 for a, b in zip(ours, theirs, strict=True)]
+        return f"{statistics.mean(ratios):+.1%} ± {statistics.stdev(ratios) / COPIES**0.5:.1%}"
+
+    return (
+        f"{statistics.mean(bounded):.3f} us with the deadline, {statistics.mean(unbounded):.3f} us "
+        f"without: {excess(bounded, unbounded)}; control {excess(bounded, control)}"
+    )
+
+
 def measure() -> list[str]:
-    group, ipc = world_group(), IpcBackend()
+    group = world_group()
     x = torch.randn(1, HIDDEN, dtype=torch.bfloat16, device="cuda")
     params = commkit.FusionParams(commkit.FusionOp.RESIDUAL_RMS_NORM, residual=x, norm_weight=x[0])
     fused = partial(commkit.fused_all_reduce, x, group.rank, None, None, params)
     ours, neg, norm = host_us(partial(commkit.all_reduce, x), partial(torch.neg, x), fused)
 
-    plan = ipc.plan(
-        call_of("all_reduce", (1, HIDDEN), x.dtype, group.rank, group.size), "one_shot", group
-    )
-    unbounded = replace(plan, kernel=replace(plan.kernel, extras=(("kBounded", False),)))
-    out = torch.empty_like(x)
-    runs = {
-        name: partial(launcher.runner(each, group, ipc.workspace(group)), x, out)
-        for name, each in {"bounded": plan, "unbounded": unbounded}.items()
-    }
-    bounded_us, unbounded_us = map(statistics.median, time_in_turns(runs, 41).values())
+    call = call_of("all_reduce", (1, HIDDEN), x.dtype, group.rank, group.size)
+    plan = IpcBackend().plan(call, "one_shot", group)
+    deadline = deadline_cost(plan, x, group)
 
     start = time.perf_counter()
     unseen = f"{plan.kernel.source}__device__ long unseen = {time.time_ns()};"  # NVRTC caches too
@@ -66,7 +88,7 @@ def measure() -> list[str]:
     return [
         hardware(),
         f"  host time: all_reduce {ours:.1f} us, torch.neg {neg:.1f} us, fused norm {norm:.1f} us",
-        f"  one token: {bounded_us:.3f} us with the deadline, {unbounded_us:.3f} us without",
+        f"  one token: {deadline}",
         f"  compiling that kernel: {seconds:.2f} s",
         f"  memory floor, every rank copying 2048 tokens: {copy_us:.1f} us",
     ]
