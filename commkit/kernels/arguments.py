@@ -102,7 +102,7 @@ def set_fused(args: Any, x: Tensor | None, params: FusionParams, out: FusedOutpu
     args.eps, args.eps_2, args.weight_bias = params.eps, params.eps_2, params.weight_bias
 
     args.quant, args.scale = _address(out.quant), _address(out.scale)
-    if isinstance(quant := params.quant, FP8Static | NVFP4):
+    if isinstance(quant := params.quant, (FP8Static, NVFP4)):
         scale = quant.scale if isinstance(quant, FP8Static) else quant.global_scale
         if isinstance(scale, Tensor):
             args.given_scale = scale.data_ptr()
