@@ -3,7 +3,7 @@
     python benchmarks/compare.py --json results.json
 
 Every variant of a library (algorithm, grid, dependent launch) is checked and then timed, and its
-best counts. One that is missing, wrong or hangs has no time.
+best counts. One that is missing, unsupported, wrong or hangs has no time.
 """
 
 import argparse
@@ -92,7 +92,10 @@ def prepare(library: str, variant: Variant, cell: Cell) -> str | None:
 
 
 def measure() -> dict[str, Any]:
-    first = _prepared.pop("first") if "first" in _prepared else _prepared["run"]()
+    try:
+        first = _prepared.pop("first") if "first" in _prepared else _prepared["run"]()
+    except NotImplementedError as error:  # torch's symmetric memory has no fp16
+        return {"us": None, "note": f"unsupported: {error}"}
     got, expected = (
         (x.norm if isinstance(x, commkit.FusedOutput) else x).double()
         for x in (first, _prepared["expected"])
