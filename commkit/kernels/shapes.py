@@ -73,7 +73,7 @@ def row_shape(
 
     rows_per_sm = ceil_div(rows, hardware.sms)
     wanted = {1: _MAX_THREADS, 2: 512}.get(rows_per_sm, 256)
-    fewest = 4 if rows_per_sm > 2 and row_packets >= 512 else 1
+    fewest = {1: 1, 2: 2}.get(rows_per_sm, 4) if row_packets >= 512 else 1
     fitting = (held for held in choices if held >= fewest and threads_for(held) <= wanted)
     held = next(fitting, choices[-1])
     threads = threads_for(held)
