@@ -117,7 +117,7 @@ def _half(call: Call, group: Group) -> PlainRunner:
         "timeout_ticks": workspace.timeout_ticks,
         "launch_pdl": pdl,
     }
-    for words in tile_widths(call):  # both, so that a new token count compiles nothing
+    for words in tile_widths(call):  # all, so that a new token count compiles nothing
         sized = arguments | {"WORDS": words}
         variant = tuple(value for name, value in sized.items() if name.isupper())
         if variant not in views.compiled:

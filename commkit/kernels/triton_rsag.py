@@ -177,11 +177,11 @@ class RsagPlan:
     arguments: dict[str, Any]  # all but the tensors, the rank's own values and the ticket
 
 
-def tile_widths(call: Call) -> tuple[int, int]:
-    """Words of a shard, for short messages and for long ones. A sum stays within a thread."""
-    rows = triton.next_power_of_2(len(call.counts))
-    narrow = 4 * lane.THREADS.value if call.kind == Kind.SCATTER else _TILE_WORDS // 4 // rows
-    return narrow, _TILE_WORDS // rows
+def tile_widths(call: Call) -> list[int]:
+    """Words of a shard, from short messages to long ones. A sum stays within a thread."""
+    widest = _TILE_WORDS // triton.next_power_of_2(len(call.counts))
+    least = 4 * lane.THREADS.value if call.kind == Kind.SCATTER else 0
+    return [max(least, widest // parts) for parts in (4, 2, 1)]
 
 
 def plan(call: Call, hardware: Hardware, layout: Layout, multicast: bool, pdl: bool) -> RsagPlan:
@@ -190,9 +190,10 @@ def plan(call: Call, hardware: Hardware, layout: Layout, multicast: bool, pdl: b
     rows = triton.next_power_of_2(ranks)
     sizes = [size * call.dtype.itemsize // PACKET_BYTES for size in call.sizes()]
     ends = [*itertools.accumulate(sizes), *[0] * (8 - ranks)]
-    most = min(pool.lanes, hardware.sms * (1 if hardware.strict else _BLOCKS_PER_SM))
-    narrow, wide = tile_widths(call)
-    words = narrow if 4 * max(sizes) <= most // 2 * narrow else wide
+    blocks_per_sm = 3 if ranks == 4 else _BLOCKS_PER_SM  # as measured on a shared GPU
+    most = min(pool.lanes, hardware.sms * (1 if hardware.strict else blocks_per_sm))
+    widths, few = tile_widths(call), min(most, 2 * hardware.sms)
+    words = next((width for width in widths if 4 * max(sizes) <= few * width), widths[-1])
     tiles = ceil_div(4 * max(sizes), words)
     arguments = {
         **{f"end{owner}": end for owner, end in enumerate(ends)},
@@ -215,4 +216,4 @@ def plan(call: Call, hardware: Hardware, layout: Layout, multicast: bool, pdl: b
         # A block that is not resident would take all of its tiles after the others are done.
         "maxnreg": _SM_REGISTERS // (_BLOCKS_PER_SM * lane.THREADS.value),
     }
-    return RsagPlan(min(tiles, most), arguments)
+    return RsagPlan(ceil_div(tiles, ceil_div(tiles, most)), arguments)
