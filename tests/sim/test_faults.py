@@ -39,6 +39,11 @@ PLANTED = {
         ("await_peers(), ++meetings_;", "++meetings_;"),
         [Case("all_to_all_single", (2, 1024))] * 6,
     ),
+    "a staged sum in the place of its addend": (
+        "kernels/staged.cuh",
+        ("lane.stage(j, rank, place", "lane.stage(j, 0, place"),
+        [Case("fused_all_reduce", (110, 4096))],
+    ),
     "a store past the end": (
         "core/tile.cuh",
         ("(at, p, column < width)", "(at, p, true)"),

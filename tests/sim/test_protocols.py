@@ -128,20 +128,25 @@ def test_every_fusion(ranks, algorithm):
 @pytest.mark.parametrize("ranks", [2, 5])
 def test_messages_of_many_steps_with_one_block_resident(ranks):
     sim = Simulator(ranks, 2, sms=1, residency=1)
-    for algorithm in ("one_shot", "two_shot", "staged"):
-        sim.queue(Case("all_reduce", (200_003,)), algorithm)
-    sim.queue(Case(NORM, (70, 520), moe="reduce"), "staged")
-    sim.queue(Case("all_to_all_single", (ranks, 100_003)), "staged")
-    sim.queue(Case("fused_parallel_qknorm", (150, 80), widths=(64, 16)))
-    sim.queue(Case("token_all_gather", (30, 2056), counts=(30, *[0] * (ranks - 1))))
+    sums = (Case("all_reduce", (200_003,)), Case(NORM, (60, 4104), moe="reduce"))
+    calls = [
+        *itertools.product(sums, ("one_shot", "two_shot", "staged")),
+        (Case("all_to_all_single", (ranks, 100_003)), "staged"),
+        (Case("fused_parallel_qknorm", (1500, 80), widths=(64, 16)), "one_shot"),
+        (Case("token_all_gather", (30, 2056), counts=(30, *[0] * (ranks - 1))), "one_shot"),
+    ]
+    for case, algorithm in calls:
+        plan = sim.queue(case, algorithm).plan
+        assert plan.rows > plan.blocks * plan.tiles_per_step, f"{case} takes one step"
     sim.run()
 
 
-def test_staged_kernels_of_every_shape_follow_each_other(pytestconfig):
+@pytest.mark.parametrize("ranks", [2, 3])
+def test_staged_kernels_of_every_shape_follow_each_other(ranks, pytestconfig):
     cases = [Case("all_reduce", (n,)) for n in (3000, 40_000)]
-    cases += [Case("all_to_all_single", (3, 3000)), Case(NORM, (5, 1024))]
+    cases += [Case("all_to_all_single", (ranks, 3000)), Case(NORM, (5, 1024))]
     for schedule in range(3 * pytestconfig.getoption("--sim-scale")):
-        sim = Simulator(3, schedule, sms=1)
+        sim = Simulator(ranks, schedule, sms=1)
         for pair in itertools.product(cases, repeat=2):
             for case in pair:
                 sim.queue(case, "staged")
