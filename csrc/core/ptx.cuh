@@ -29,8 +29,12 @@
 #define STORE_PACKET(instruction, at, p, when)                      \
   asm volatile(WHEN("%5", instruction " [%0], {%1,%2,%3,%4}")        \
                :: "l"(at), WORDS("r", p), "r"(u32{when}) : "memory")
-#define STORE_WORD(instruction, at, value, when) \
-  asm volatile(WHEN("%2", instruction " [%0], %1") ::"l"(at), "r"(value), "r"(u32{when}) : "memory")
+#define LOAD_WORD(instruction, constraint, value, at, when) \
+  asm volatile(WHEN("%2", instruction " %0, [%1]")          \
+               : "+" constraint(value) : "l"(at), "r"(u32{when}) : "memory")
+#define STORE_WORD(instruction, constraint, at, value, when) \
+  asm volatile(WHEN("%2", instruction " [%0], %1")           \
+               :: "l"(at), constraint(value), "r"(u32{when}) : "memory")
 
 namespace commkit {
 
@@ -129,31 +133,27 @@ DEVICE void store_relaxed(Packet* at, Packet p, bool when) {
 }
 DEVICE u32 load_relaxed(const u32* at, bool when = true) {
   u32 value = 0;
-  asm volatile(WHEN("%2", "ld.relaxed.sys.global.u32 %0, [%1]")
-               : "+r"(value) : "l"(at), "r"(u32{when}) : "memory");
+  LOAD_WORD("ld.relaxed.sys.global.u32", "r", value, at, when);
   return value;
 }
 DEVICE u32 load_acquire(const u32* at, bool when = true) {
   u32 value = 0;
-  asm volatile(WHEN("%2", "ld.acquire.sys.global.u32 %0, [%1]")
-               : "+r"(value) : "l"(at), "r"(u32{when}) : "memory");
+  LOAD_WORD("ld.acquire.sys.global.u32", "r", value, at, when);
   return value;
 }
 DEVICE void store_relaxed(u32* at, u32 value, bool when = true) {
-  STORE_WORD("st.relaxed.sys.global.u32", at, value, when);
+  STORE_WORD("st.relaxed.sys.global.u32", "r", at, value, when);
 }
 DEVICE u64 load_relaxed(const u64* at, bool when = true) {
   u64 value = 0;
-  asm volatile(WHEN("%2", "ld.relaxed.sys.global.u64 %0, [%1]")
-               : "+l"(value) : "l"(at), "r"(u32{when}) : "memory");
+  LOAD_WORD("ld.relaxed.sys.global.u64", "l", value, at, when);
   return value;
 }
 DEVICE void store_relaxed(u64* at, u64 value, bool when = true) {
-  asm volatile(WHEN("%2", "st.relaxed.sys.global.u64 [%0], %1")
-               :: "l"(at), "l"(value), "r"(u32{when}) : "memory");
+  STORE_WORD("st.relaxed.sys.global.u64", "l", at, value, when);
 }
 DEVICE void store_release(u32* at, u32 value, bool when = true) {
-  STORE_WORD("st.release.sys.global.u32", at, value, when);
+  STORE_WORD("st.release.sys.global.u32", "r", at, value, when);
 }
 
 // For words that only this GPU changes.
@@ -173,7 +173,7 @@ DEVICE void multicast_store(Packet* at, Packet p, bool when) {
   STORE_PACKET("multimem.st.relaxed.sys.global.v4.f32", at, p, when);
 }
 DEVICE void multicast_store(u32* at, u32 value, bool when) {
-  STORE_WORD("multimem.st.relaxed.sys.global.b32", at, value, when);
+  STORE_WORD("multimem.st.relaxed.sys.global.b32", "r", at, value, when);
 }
 DEVICE void multicast_sum(Packet& p, const Packet* at, bool when, bf16) {
   LOAD_PACKET("multimem.ld_reduce.relaxed.sys.global.add.acc::f32.v4.bf16x2", p, at, when);
