@@ -148,10 +148,10 @@ def _launch(
         raise UnsupportedError(f"a tile of {kernel.tile_bytes} bytes does not fit a lane")
     shape, hardware = kernel.shape, target.hardware
     rows = max(ceil_div(shard.end - shard.begin, columns) for shard in shards)
-    most = min(pool.lanes, hardware.sms * (1 if hardware.strict else shape.blocks_per_sm))
+    most = hardware.most_blocks(shape.blocks_per_sm, pool.lanes)
     if shape.cluster > 1 and rows * shape.cluster > most:
         raise UnsupportedError("the workspace has too few lanes for a cluster a row")
-    blocks = ceil_div(rows, ceil_div(rows, most)) * shape.cluster  # no more than the waves need
+    blocks = shapes.blocks_for(rows, most) * shape.cluster
     edges = [columns, run, *(edge for shard in shards for edge in (shard.begin, shard.end))]
     ragged = any(edge % _pack(kernel.dtype) for edge in edges)
     shape = replace(shape, one_row=shape.one_row and rows <= most)

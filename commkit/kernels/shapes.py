@@ -29,6 +29,14 @@ class Hardware:
         limit = config.max_sms
         return cls(min(sms, limit or sms), capability, bool(limit), config.signals_early)
 
+    def most_blocks(self, per_sm: int, lanes: int) -> int:
+        return min(lanes, self.sms * (1 if self.strict else per_sm))
+
+
+def blocks_for(rows: int, most: int) -> int:
+    """No more than the fewest waves need."""
+    return ceil_div(rows, ceil_div(rows, most))
+
 
 def packet_choices(least: int = 1, multiple: int = 1) -> list[int]:
     """The packets that a thread may hold: doubling from `least`, up to a `multiple`."""

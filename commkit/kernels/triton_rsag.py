@@ -13,7 +13,7 @@ from commkit.config import OPS
 from commkit.kernels import triton_lane as lane
 from commkit.kernels import triton_trail as trail
 from commkit.kernels.kernel import PACKET_BYTES, WARP
-from commkit.kernels.shapes import Hardware
+from commkit.kernels.shapes import Hardware, blocks_for
 from commkit.memory.layout import Layout
 
 _TILE_WORDS = 4096  # over all ranks; a gather's footnotes take a word for each packet
@@ -191,7 +191,7 @@ def plan(call: Call, hardware: Hardware, layout: Layout, multicast: bool, pdl: b
     sizes = [size * call.dtype.itemsize // PACKET_BYTES for size in call.sizes()]
     ends = [*itertools.accumulate(sizes), *[0] * (8 - ranks)]
     blocks_per_sm = 3 if ranks == 4 else _BLOCKS_PER_SM  # as measured on a shared GPU
-    most = min(pool.lanes, hardware.sms * (1 if hardware.strict else blocks_per_sm))
+    most = hardware.most_blocks(blocks_per_sm, pool.lanes)
     widths, few = tile_widths(call), min(most, 2 * hardware.sms)
     words = next((width for width in widths if 4 * max(sizes) <= few * width), widths[-1])
     tiles = ceil_div(4 * max(sizes), words)
@@ -216,4 +216,4 @@ def plan(call: Call, hardware: Hardware, layout: Layout, multicast: bool, pdl: b
         # A block that is not resident would take all of its tiles after the others are done.
         "maxnreg": _SM_REGISTERS // (_BLOCKS_PER_SM * lane.THREADS.value),
     }
-    return RsagPlan(ceil_div(tiles, ceil_div(tiles, most)), arguments)
+    return RsagPlan(blocks_for(tiles, most), arguments)
