@@ -4,7 +4,6 @@ python benchmarks/overheads.py
 """
 
 import argparse
-import itertools
 import statistics
 import time
 from collections.abc import Callable
@@ -48,14 +47,13 @@ def deadline_cost(plan: Plan, x: Tensor, group: Group) -> str:
 
     The control is the same comparison between two sets that both have the deadline.
     """
-    kinds = {"with": True, "without": False, "control": True}
     workspace, out, runs = IpcBackend().workspace(group), torch.empty_like(x), {}
-    for copy, (_, kind) in enumerate(itertools.product(range(COPIES), kinds)):
-        kernel = replace(plan.kernel, extras=(("kBounded", kinds[kind]), ("kCopy", copy)))
+    for copy, is_bounded in enumerate((True, False, True) * COPIES):
+        kernel = replace(plan.kernel, extras=(("kBounded", is_bounded), ("kCopy", copy)))
         run = launcher.runner(replace(plan, kernel=kernel), group, workspace)
-        runs[f"{kind} {copy}"] = partial(run, x, out)
+        runs[str(copy)] = partial(run, x, out)
     medians = [statistics.median(rounds) for rounds in time_in_turns(runs, ROUNDS).values()]
-    bounded, unbounded, control = (medians[first :: len(kinds)] for first in range(len(kinds)))
+    bounded, unbounded, control = medians[0::3], medians[1::3], medians[2::3]
 
     def excess(ours: list[float], theirs: list[float]) -> str:
         ratios = [a / b - 1 for a, b in zip(ours, theirs, strict=True)]
