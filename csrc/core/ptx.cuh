@@ -4,8 +4,10 @@
 
 #define DEVICE __device__ __forceinline__
 #define OUT_OF_LINE __device__ __noinline__
-#define UNROLL _Pragma("unroll")
-#define NO_UNROLL _Pragma("unroll 1")
+#define PRAGMA(text) _Pragma(#text)
+#define UNROLL PRAGMA(unroll)
+#define UNROLL_BY(count) PRAGMA(unroll(count))
+#define NO_UNROLL UNROLL_BY(1)
 #define KERNEL(name, parameter)                                                \
   extern "C" __global__ __launch_bounds__(kThreads, kBlocksPerSm) void name( \
       const __grid_constant__ parameter)

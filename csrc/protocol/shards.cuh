@@ -7,6 +7,10 @@ namespace commkit {
 constexpr int kShardsAtOnce = batch_of(kRanks, kPackets);
 constexpr int kShardBoxes = kRanks * kPackets;
 
+// Unrolled, batches find their shards by constants. That pays over many rows, if the code is short.
+constexpr bool kUnrollsBatches =
+    !kOneRow && !kNeedsWholeRow && !kRagged && kRanks <= 2 * kShardsAtOnce;
+
 // Reads each shard's row with read(tile, x) and hands it to deliver(j, tile, x), some at a time.
 template <class Read, class Deliver>
 DEVICE void scatter(Lane& lane, const Arguments& args, u32 index, Read read, Deliver deliver) {
@@ -33,6 +37,7 @@ template <bool kOwnArrives, class Use>
 DEVICE void collect(Lane& lane, const Arguments& args, u32 index, u32 boxes, const Packets& own,
                     Use use) {
   const auto tile_of = [&](int j) { return Tile(args, args.shard[j % kShards], index); };
+  UNROLL_BY(kUnrollsBatches ? 2 : 1)
   for (int first = 0; first < kRanks; first += kShardsAtOnce) {
     const auto j_of = [&](int i) { return first + i / kPackets; };
     Packet p[kShardsAtOnce * kPackets];

@@ -5,6 +5,7 @@
 #define DEVICE inline
 #define OUT_OF_LINE inline
 #define UNROLL
+#define UNROLL_BY(count)
 #define NO_UNROLL
 #define KERNEL(name, parameter)                                                       \
   static void name(const parameter);                                                  \
