@@ -29,6 +29,7 @@ MACHINES = {
     "infiniband": gpus(16, nvswitch=True),
     "nvl72": gpus(72, 4, nvswitch=True, clique="c/1", capability=100, sms=148),
     "shared": Topology((Member("host", "GPU-0", "H100", 90, 32),) * 4),
+    "shared, 8 ranks": Topology((Member("host", "GPU-0", "H100", 90, 14),) * 8),
     "cpu": Topology((Member("host"),) * 4),
 }
 
@@ -87,7 +88,12 @@ def call(machine, op, tokens, dtype=torch.bfloat16):
         ("nvl72", "all_to_all_single", 72, "mnnvl:one_shot"),
         ("shared", "all_reduce", 1, "ipc:one_shot"),
         ("shared", "all_reduce", 32, "ipc:two_shot"),
-        ("shared", "all_reduce", 2048, "ipc:staged"),
+        ("shared", "all_reduce", 128, "ipc:two_shot"),
+        ("shared", "all_reduce", 192, "ipc:staged"),
+        ("shared, 8 ranks", "all_reduce", 72, "ipc:two_shot"),
+        ("shared, 8 ranks", "all_reduce", 96, "ipc:staged"),
+        ("shared, 8 ranks", "all_to_all_single", 128, "ipc:one_shot"),
+        ("shared, 8 ranks", "all_to_all_single", 160, "ipc:staged"),
         ("shared", "all_to_all_single", 32, "ipc:one_shot"),
         ("shared", "all_to_all_single", 2048, "ipc:staged"),
         ("nvswitch", "all_to_all_single", 2048, "ipc:one_shot"),

@@ -17,7 +17,7 @@ from commkit.memory.layout import lay_out
 from commkit.memory.workspace import Workspace, shared_workspace, workspace_bytes
 
 MAX_RANKS_ON_HOST = 8
-_STAGED_TRIPS = 9.6  # what its barriers cost, fitted on a shared GPU
+_STAGED_TRIPS_PER_BARRIER, _STAGED_TRIPS_PER_RANK = 3.5, 0.7  # fitted on a shared GPU
 NEEDS_CUDA = "it needs CUDA tensors, and this group has none"
 
 
@@ -81,7 +81,9 @@ class WindowedBackend(CommBackend):
         if algorithm == "direct":
             return cost.transfer_us(link, 8, least, 3 if shared else 1.1)
         if algorithm == "staged" and (has_two_halves(call) or call.kind == Kind.ALL_TO_ALL):
-            return cost.transfer_us(link, _STAGED_TRIPS, least, 2 if shared else 1)
+            barriers = cost.least_trips(call)
+            trips = barriers * _STAGED_TRIPS_PER_BARRIER + group.size * _STAGED_TRIPS_PER_RANK
+            return cost.transfer_us(link, trips, least, 2 if shared else 1)
         if not has_two_halves(call):
             return cost.transfer_us(link, cost.least_trips(call), least)
         if algorithm == "one_shot":
