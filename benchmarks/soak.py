@@ -111,7 +111,7 @@ def soak(collectives: int) -> list[dict[str, Any]]:
             state.collectives += 5 * STEPS_PER_GRAPH
     growth = {f"more {name}": value - before[name] for name, value in state.usage().items()}
     result = {"collectives": state.collectives, "wrong steps": int(state.wrong), **growth}
-    return state.group.meeting.exchange(
+    return state.group.bootstrap.exchange(
         "results", result | {"seconds": round(time.monotonic() - start)}
     )
 

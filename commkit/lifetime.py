@@ -64,7 +64,7 @@ def prepare(
             for call in calls_on(count):
                 router.bind(call)
         last_tokens, last_labels = tokens, labels
-    live.meeting.exchange("the end of prepare")
+    live.bootstrap.exchange("the end of prepare")
 
 
 def empty(shape: Sequence[int] | int, dtype: torch.dtype, group: GroupLike = None) -> torch.Tensor:

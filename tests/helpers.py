@@ -60,11 +60,11 @@ def check_the_two_halves(backend):
 
 
 def start_counters_before(edge, left, window, layout, ranks):
-    """Puts every lane of an int32 window `left` steps and `left` barriers before `edge`."""
+    """Puts every channel of an int32 window `left` epochs and `left` barriers before `edge`."""
     controls = window[layout.pools[0].controls // 4 : layout.mailboxes // 4]
     words = layout.control_bytes // 4
-    lanes = controls[: len(controls) // words * words].view(-1, words)
-    lanes[:, : 1 + ranks], lanes[:, 1 + ranks :] = edge - (left << 16), edge - left
+    channels = controls[: len(controls) // words * words].view(-1, words)
+    channels[:, : 1 + ranks], channels[:, 1 + ranks :] = edge - (left << 16), edge - left
 
 
 def captured(function):

@@ -17,7 +17,7 @@ import torch
 import torch.distributed as dist
 
 from commkit import UnsupportedError
-from commkit.group.meeting import Meeting
+from commkit.group.bootstrap import Bootstrap
 from commkit.group.topology import Member, Topology
 from commkit.memory import cuda
 from commkit.memory.vmm import VmmWindow
@@ -136,9 +136,9 @@ def on_all_ranks(driver, monkeypatch, work):
 
     def on_rank(rank):
         driver.here.rank = rank
-        meeting = Meeting(store, "g", rank, range(RANKS), 20, lambda error: error)
+        bootstrap = Bootstrap(store, "g", rank, range(RANKS), 20, lambda error: error)
         facts = {"rank": rank, "size": RANKS, "device": torch.device("cuda", rank)}
-        return work(SimpleNamespace(meeting=meeting, topology=topology, **facts))
+        return work(SimpleNamespace(bootstrap=bootstrap, topology=topology, **facts))
 
     with ThreadPoolExecutor(RANKS) as pool:
         results = list(pool.map(on_rank, range(RANKS)))
@@ -161,8 +161,8 @@ def test_set_up_suspend_resume_and_close(fabric, monkeypatch):
         window.bind_multicast()
         before = owners(), window.device_bytes(), window.multicast
         window.suspend()
-        group.meeting.exchange("suspended")
-        assert not any(group.meeting.exchange("looked", bool(driver.held())))
+        group.bootstrap.exchange("suspended")
+        assert not any(group.bootstrap.exchange("looked", bool(driver.held())))
         window.resume()
         assert before == (owners(), 4 << 20, window.multicast)
         window.close()

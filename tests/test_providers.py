@@ -35,7 +35,7 @@ class FailsOnOneRank(Forgetful):
         return 0.0
 
     def set_up(self, group):
-        group.meeting.vote("mapping", lambda: 1 / (1 - group.rank))
+        group.bootstrap.vote("mapping", lambda: 1 / (1 - group.rank))
 
 
 def test_the_example_in_the_docs_passes(tmp_path):

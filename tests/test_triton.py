@@ -58,7 +58,7 @@ def test_compiles(capability):
     assert "multimem.st" in compile_ptx(Case("all_gather", (3, 64)), capability, True)
 
 
-def interpret(path, case, absent=None, tickets=None):
+def interpret(path, case, absent=None, launch_ids=None):
     from commkit.kernels.triton_rsag import rsag_kernel
 
     words = WINDOW_BYTES // 4
@@ -77,7 +77,7 @@ def interpret(path, case, absent=None, tickets=None):
         report=report,
         multicast=0,
         rank=rank(),
-        ticket=tickets[rank()] if tickets else 1,
+        launch_id=launch_ids[rank()] if launch_ids else 1,
         timeout_ticks=2**30 if absent is None else 100,
         **launch.arguments,
     )
@@ -114,9 +114,9 @@ def test_only_replays_in_different_orders_are_an_error(tmp_path):
     path, case = fresh_windows(2, tmp_path), Case("all_gather", (5, 24))
     with Ranks(2, device="cpu", env={"TRITON_INTERPRET": "1"}) as pool:
 
-        def faults(*tickets):
-            return {fault for fault, _, _ in pool.run(interpret, path, case, None, tickets)}
+        def faults(*launch_ids):
+            return {fault for fault, _, _ in pool.run(interpret, path, case, None, launch_ids)}
 
-        for tickets in [(1, 3), (3, 5), (2, 1), (1, 2), (4, 4), (1, 5), (3, 1)]:
-            assert faults(*tickets) == {0}
+        for launch_ids in [(1, 3), (3, 5), (2, 1), (1, 2), (4, 4), (1, 5), (3, 1)]:
+            assert faults(*launch_ids) == {0}
         assert faults(5, 3) == {REORDERED}

@@ -11,8 +11,8 @@ from torch.distributed import ProcessGroup
 from commkit.api.describe import Shape
 from commkit.call import Call, Runner
 from commkit.errors import MismatchError
+from commkit.group.bootstrap import by_rank
 from commkit.group.group import Group
-from commkit.group.meeting import by_rank
 from commkit.group.membership import GroupLike, Membership, current_world, join
 from commkit.selection.router import BackendLike, check_backend, router_of
 
@@ -100,7 +100,9 @@ def _compare_calls(group: Group, call: Call, like: Tensor, label: str) -> None:
         "fusion": call.fusion,
     }
     shown = "".join(f", {name}={value}" for name, value in details.items() if value)
-    calls = group.meeting.exchange("a call", f"{call.op}({shape}, {call.dtype}{shown}) on {label}")
+    calls = group.bootstrap.exchange(
+        "a call", f"{call.op}({shape}, {call.dtype}{shown}) on {label}"
+    )
     if len(set(calls)) > 1:
         raise MismatchError(
             f"ranks made different calls on {group.name}: {by_rank(calls, group.ranks)}"

@@ -36,11 +36,11 @@ def interleave(gathered: Tensor, out: Tensor, ranks: int, run_bytes: int) -> Non
     as_bytes(out).view(-1, ranks, run_bytes).copy_(by_rank.transpose(0, 1))
 
 
-class Channel(Resource):
+class Communicator(Resource):
     """A process group that only commkit uses, with commkit's deadline."""
 
     def __init__(self, group: Group, kind: str, make: Callable[[dist.Store], object]) -> None:
-        store = dist.PrefixStore(kind, group.meeting.store)
+        store = dist.PrefixStore(kind, group.bootstrap.store)
         self.group, self.peers = group, dist.ProcessGroup(store, group.rank, group.size)
         backend_type = getattr(dist.ProcessGroup.BackendType, kind.upper())
         device = torch.device("cuda" if kind == "nccl" else "cpu")
@@ -82,7 +82,7 @@ class DistributedBackend(CommBackend):
     native_scatter = False
 
     @abstractmethod
-    def channel(self, group: Group) -> Channel: ...
+    def communicator(self, group: Group) -> Communicator: ...
 
     @abstractmethod
     def guarded(self, run: PlainRunner, call: Call, group: Group) -> PlainRunner:
@@ -106,43 +106,43 @@ class DistributedBackend(CommBackend):
         return (group.size + 2) * cost.local_pass_us(call) if adds_here else 0.0
 
     def set_up(self, group: Group) -> None:
-        self.channel(group)
+        self.communicator(group)
 
     def bind(self, call: Call, algorithm: str, group: Group) -> PlainRunner:
         if call.adds:
             run = _add_in_order if self.is_exact(call, algorithm) else _add_natively
         else:
             run = _move
-        return self.guarded(partial(run, self.channel(group), call), call, group)
+        return self.guarded(partial(run, self.communicator(group), call), call, group)
 
 
-def _add_natively(channel: Channel, call: Call, x: Tensor, out: Tensor) -> None:
+def _add_natively(communicator: Communicator, call: Call, x: Tensor, out: Tensor) -> None:
     if call.kind == Kind.SCATTER:
-        _reduce_scatter(out.view(-1), x.view(-1), group=channel.peers)
+        _reduce_scatter(out.view(-1), x.view(-1), group=communicator.peers)
     else:
-        dist.all_reduce(out.copy_(x), getattr(dist.ReduceOp, call.reduce_op), channel.peers)
+        dist.all_reduce(out.copy_(x), getattr(dist.ReduceOp, call.reduce_op), communicator.peers)
 
 
-def _add_in_order(channel: Channel, call: Call, x: Tensor, out: Tensor) -> None:
-    ranks = channel.group.size
+def _add_in_order(communicator: Communicator, call: Call, x: Tensor, out: Tensor) -> None:
+    ranks = communicator.group.size
     if call.kind == Kind.SCATTER:
-        out.view(-1).copy_(channel.scatter_in_order(x, call.sizes()))
+        out.view(-1).copy_(communicator.scatter_in_order(x, call.sizes()))
     elif call.nbytes <= _GATHER_WHOLE_BYTES:
         terms = x.new_empty((ranks, call.numel))
-        channel.gather(x, terms, [call.numel] * ranks)
+        communicator.gather(x, terms, [call.numel] * ranks)
         out.view(-1).copy_(reduce_in_order(terms.unbind(), call.reduce_op))
     else:
         sizes = list(split_evenly(call.numel, ranks))
-        channel.gather(channel.scatter_in_order(x, sizes, call.reduce_op), out, sizes)
+        communicator.gather(communicator.scatter_in_order(x, sizes, call.reduce_op), out, sizes)
 
 
-def _move(channel: Channel, call: Call, x: Tensor, out: Tensor) -> None:
+def _move(communicator: Communicator, call: Call, x: Tensor, out: Tensor) -> None:
     sizes = call.sizes()
     if call.kind == Kind.ALL_TO_ALL:
-        channel.trade(x, out, sizes, sizes)
+        communicator.trade(x, out, sizes, sizes)
     elif call.run:
         gathered = torch.empty_like(out)
-        channel.gather(x, gathered, sizes)
+        communicator.gather(x, gathered, sizes)
         interleave(as_bytes(gathered), out, len(sizes), call.run * x.itemsize)
     else:
-        channel.gather(x, out, sizes)
+        communicator.gather(x, out, sizes)

@@ -39,7 +39,7 @@ class _Rendezvous:
         return self._group.size
 
     def allgather(self, data: Any) -> list[Any]:
-        posts = self._group.meeting.exchange("FlashInfer's set-up", repr(data))
+        posts = self._group.bootstrap.exchange("FlashInfer's set-up", repr(data))
         return [ast.literal_eval(post) for post in posts]  # it sends bytes, which JSON lacks
 
     def bcast(self, data: Any, root: int) -> Any:
@@ -125,7 +125,7 @@ class FlashInferBackend(CommBackend):
         log.warning(
             "starting FlashInfer: it first compiles for minutes, and its waits have no deadline"
         )
-        group.meeting.vote(
+        group.bootstrap.vote(
             "importing FlashInfer", lambda: importlib.import_module("flashinfer.comm")
         )
         runner = self.bind(KNOWN_CALL, "one_shot", group)

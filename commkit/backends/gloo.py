@@ -8,13 +8,13 @@ import torch.distributed as dist
 from torch import Tensor
 
 from commkit.backends import cost
-from commkit.backends.distributed import Channel, DistributedBackend
+from commkit.backends.distributed import Communicator, DistributedBackend
 from commkit.call import Call, PlainRunner
 from commkit.errors import CommTimeoutError, UnsupportedError
 from commkit.group.group import Group, is_capturing
 
 
-class GlooChannel(Channel):
+class GlooCommunicator(Communicator):
     def __init__(self, group: Group) -> None:
         def connect(store: dist.Store) -> object:
             timeout = timedelta(seconds=group.config.timeout)
@@ -39,10 +39,12 @@ class GlooBackend(DistributedBackend):
             return cost.transfer_us(link, 2 * (group.size - 1), sent)
         return cost.transfer_us(link, cost.least_trips(call), sent, 0.5 if call.adds else 1)
 
-    def channel(self, group: Group) -> Channel:
-        def make() -> Channel:
-            group.meeting.exchange("connecting gloo")  # names an absent rank, which gloo would not
-            return group.meeting.vote("connecting gloo", lambda: GlooChannel(group))
+    def communicator(self, group: Group) -> Communicator:
+        def make() -> Communicator:
+            group.bootstrap.exchange(
+                "connecting gloo"
+            )  # names an absent rank, which gloo would not
+            return group.bootstrap.vote("connecting gloo", lambda: GlooCommunicator(group))
 
         return group.resource(self.name, make)
 

@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from commkit.backends import cost
-from commkit.backends.distributed import Channel, DistributedBackend
+from commkit.backends.distributed import Communicator, DistributedBackend
 from commkit.backends.windowed import NEEDS_CUDA
 from commkit.call import Call, PlainRunner
 from commkit.config import log
@@ -40,7 +40,7 @@ def _without_torch_teardown() -> Iterator[None]:
             os.environ[name] = before
 
 
-class NcclChannel(Channel):
+class NcclCommunicator(Communicator):
     """NCCL returns before the GPU has run the op, so the watchdog keeps its deadline."""
 
     def __init__(self, group: Group) -> None:
@@ -133,37 +133,39 @@ class NcclBackend(DistributedBackend):
         wire = cost.transfer_us(link, trips, cost.least_bytes(call, group.size), _EFFICIENCY)
         return _BASE_US + wire + self.ordering_us(call, algorithm, group)
 
-    def channel(self, group: Group) -> NcclChannel:
-        def make() -> NcclChannel:
-            group.meeting.exchange("connecting NCCL")  # names an absent rank, which NCCL would not
-            channel = group.meeting.vote("connecting NCCL", lambda: NcclChannel(group))
-            group.watchdog.watch(channel.keep_deadline)
-            return channel
+    def communicator(self, group: Group) -> NcclCommunicator:
+        def make() -> NcclCommunicator:
+            group.bootstrap.exchange(
+                "connecting NCCL"
+            )  # names an absent rank, which NCCL would not
+            communicator = group.bootstrap.vote("connecting NCCL", lambda: NcclCommunicator(group))
+            group.watchdog.watch(communicator.keep_deadline)
+            return communicator
 
         return group.resource(self.name, make)
 
     def set_up(self, group: Group) -> None:
-        channel = self.channel(group)
-        channel.entered = time.monotonic(), "set-up"
+        communicator = self.communicator(group)
+        communicator.entered = time.monotonic(), "set-up"
         try:
-            group.meeting.vote("NCCL's first collective", channel.connect_all)
+            group.bootstrap.vote("NCCL's first collective", communicator.connect_all)
         finally:
-            channel.entered = None
+            communicator.entered = None
 
     def guarded(self, run: PlainRunner, call: Call, group: Group) -> PlainRunner:
-        channel = self.channel(group)
+        communicator = self.communicator(group)
 
         def watched(x: Tensor, out: Tensor) -> None:
-            channel.entered = time.monotonic(), call.op
+            communicator.entered = time.monotonic(), call.op
             try:
                 run(x, out)
             except dist.DistBackendError as error:
                 message = f"{group.name}: {call.op} on NCCL lost a peer: {error}"
                 raise group.fail(CommTimeoutError(message)) from error
             finally:
-                channel.entered = None
+                communicator.entered = None
             if not is_capturing(group.device):
-                channel.pending.append(
+                communicator.pending.append(
                     (torch.cuda.current_stream(x.device).record_event(), call.op)
                 )
 

@@ -35,8 +35,8 @@ def check_known_answer(
 
     x = term(group.rank).to(group.device, KNOWN_CALL.dtype)
     with _on_trial(workspace, group) if workspace else contextlib.nullcontext():
-        runners = group.meeting.vote("loading kernels", bind)
-        group.meeting.vote("the self-test", run_all)
+        runners = group.bootstrap.vote("loading kernels", bind)
+        group.bootstrap.vote("the self-test", run_all)
 
 
 @contextlib.contextmanager

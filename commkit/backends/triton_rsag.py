@@ -124,7 +124,7 @@ def _half(call: Call, group: Group) -> PlainRunner:
             refuse_during_capture(group.device, "compile a Triton kernel")
             with torch.cuda.device(group.device):
                 tensors = views.window, views.window
-                rsag_kernel.warmup(*tensors, ticket=0, grid=(1,), **sized)._init_handles()
+                rsag_kernel.warmup(*tensors, launch_id=0, grid=(1,), **sized)._init_handles()
             views.compiled.add(variant)
 
     def run(x: Tensor, out: Tensor) -> None:
@@ -132,7 +132,7 @@ def _half(call: Call, group: Group) -> PlainRunner:
             workspace.raise_fault()
         words = (t.view(-1).view(torch.int32) if t.numel() else views.window for t in (x, out))
         with torch.cuda.device(group.device):
-            ticket = ctypes.c_int32(workspace.next_ticket()).value
-            rsag_kernel[(launch.blocks,)](*words, ticket=ticket, **arguments)
+            launch_id = ctypes.c_int32(workspace.next_launch_id()).value
+            rsag_kernel[(launch.blocks,)](*words, launch_id=launch_id, **arguments)
 
     return run

@@ -41,7 +41,7 @@ def _try_provider(name: str) -> dict[str, Any]:
         return {"works": False, "status": f"unavailable: {router.unavailable[name]}"}
     try:
         for option in usable:
-            group.meeting.vote(
+            group.bootstrap.vote(
                 option.label, partial(check_cases, [case], option.label, exact=False)
             )
     except UnsupportedError as error:

@@ -73,7 +73,7 @@ def measure(case: Case, backend: str | None) -> dict[str, Any]:
         "algorithm": chosen.algorithm,
         "us": timing.us,
         "busbw_gbps": None if call.kind == Kind.QK_NORM else share * call.nbytes / timing.us / 1e3,
-        "correct": not any(group.meeting.exchange("the check", wrong)),
+        "correct": not any(group.bootstrap.exchange("the check", wrong)),
     }
 
 

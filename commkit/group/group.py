@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 from commkit.config import log, read_config
 from commkit.errors import CommError, CommTimeoutError, ConfigError, MismatchError
-from commkit.group.meeting import Meeting, by_rank
+from commkit.group.bootstrap import Bootstrap, by_rank
 from commkit.group.topology import Member, Topology, describe_member
 from commkit.group.watchdog import Watchdog
 from commkit.version import __version__
@@ -74,9 +74,11 @@ class Group(Resource):
             self.config = read_config()
         except ConfigError as error:
             # The others must hear of it, or they would wait for us. We need not wait for them.
-            Meeting(store, name, rank, ranks, 0, ConfigError).post("set-up", {"error": str(error)})
+            Bootstrap(store, name, rank, ranks, 0, ConfigError).post(
+                "set-up", {"error": str(error)}
+            )
             raise
-        self.meeting = Meeting(store, name, rank, ranks, self.config.timeout, self.fail)
+        self.bootstrap = Bootstrap(store, name, rank, ranks, self.config.timeout, self.fail)
         settings = {"commkit version": __version__, "device type": device.type}
         member = dataclasses.asdict(describe_member(self.config.host_id, device))
         posts = self.agree("set-up", settings | self.config.shared(), member)
@@ -88,7 +90,7 @@ class Group(Resource):
         self, topic: str, settings: dict[str, Any], own: object = None, error: str | None = None
     ) -> list[Any]:
         """Every rank's `own`, once none has an error and all have the same settings."""
-        posts = self.meeting.exchange(topic, {"settings": settings, "own": own, "error": error})
+        posts = self.bootstrap.exchange(topic, {"settings": settings, "own": own, "error": error})
         if any(errors := [post["error"] for post in posts]):
             raise ConfigError(by_rank(errors, self.ranks))
         differences = []
@@ -121,7 +123,7 @@ class Group(Resource):
         def make() -> Group:
             ranks = tuple(self.ranks[member] for member in members)
             name, rank = f"ranks {ranks} of {self.name}", members.index(self.rank)
-            child = Group(self.meeting.store, name, rank, ranks, self.device)
+            child = Group(self.bootstrap.store, name, rank, ranks, self.device)
             # What the user prefers for this group may not exist on a part of it.
             child.config = dataclasses.replace(self.config, preferences={}, tuning_file=None)
 

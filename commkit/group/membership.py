@@ -73,7 +73,7 @@ def join(member: Membership, device: torch.device) -> Group:
         if isinstance(member.identity, dist.ProcessGroup):
             store, name = member.identity.get_group_store(), f"process group {member.ranks}"
         elif isinstance(member.identity, Group):
-            store, name = member.identity.meeting.store, member.identity.name
+            store, name = member.identity.bootstrap.store, member.identity.name
         else:
             store, name = c10d._get_default_store(), f"group {member.ranks}"
         _groups[key] = Group(store, name, member.rank, member.ranks, device)

@@ -15,7 +15,7 @@ from commkit.kernels.plans import Plan
 
 
 @dataclass(frozen=True)
-class Seat:
+class WindowView:
     """One rank's view of a window."""
 
     rank: int = 0
@@ -40,8 +40,8 @@ def _structure(ranks: int, shards: int) -> type[ctypes.Structure]:
             *_fields(c_uint64, "input output"),
             *_fields(c_uint32, "rows columns"),
             ("run", c_uint64),
-            *_fields(c_uint32, "rank ticket op timeout_ticks"),
-            *_fields(c_uint32, "controls mailboxes slot_bytes tiles_per_step"),
+            *_fields(c_uint32, "rank launch_id op timeout_ticks"),
+            *_fields(c_uint32, "controls mailboxes slot_bytes tiles_per_epoch"),
             ("window", c_uint64 * ranks),
             *_fields(c_uint64, "multicast report"),
             ("shard", _Shard * shards),
@@ -56,17 +56,17 @@ def _structure(ranks: int, shards: int) -> type[ctypes.Structure]:
     return Arguments
 
 
-def fixed_arguments(plan: Plan, seat: Seat) -> Any:
+def fixed_arguments(plan: Plan, view: WindowView) -> Any:
     """Everything but the tensors, which the set_* functions fill in before each launch."""
     kernel, call, pool = plan.kernel, plan.call, plan.pool
     args = _structure(kernel.ranks, kernel.shards)()
     args.rows, args.columns, args.run = plan.rows, plan.columns, plan.run
-    args.rank, args.op, args.timeout_ticks = seat.rank, OPS.index(call.op), seat.timeout_ticks
+    args.rank, args.op, args.timeout_ticks = view.rank, OPS.index(call.op), view.timeout_ticks
     args.controls, args.mailboxes, args.slot_bytes = pool.controls, pool.mailboxes, pool.slot_bytes
-    args.tiles_per_step = plan.tiles_per_step
-    args.window[:] = seat.addresses[seat.rank :] + seat.addresses[: seat.rank]
-    args.multicast, args.report = seat.multicast, seat.report
-    first = 0 if kernel.name == "direct" else seat.rank % kernel.shards
+    args.tiles_per_epoch = plan.tiles_per_epoch
+    args.window[:] = view.addresses[view.rank :] + view.addresses[: view.rank]
+    args.multicast, args.report = view.multicast, view.report
+    first = 0 if kernel.name == "direct" else view.rank % kernel.shards
     for j, shard in enumerate(plan.shards[first:] + plan.shards[:first]):
         args.shard[j] = _Shard(shard.begin, shard.end, shard.first_row)
 
@@ -74,7 +74,7 @@ def fixed_arguments(plan: Plan, seat: Seat) -> Any:
     spread = len(call.counts) if call.kind == Kind.QK_NORM else 1
     args.inverse_width = 1 / max(1, args.width * spread)
     args.inverse_width_2 = 1 / max(1, args.width_2 * spread)
-    args.quant_rows = call.counts[seat.rank] if call.kind == Kind.SCATTER else call.rows
+    args.quant_rows = call.counts[view.rank] if call.kind == Kind.SCATTER else call.rows
     return args
 
 

@@ -9,7 +9,7 @@ import torch
 from commkit.call import Runner
 from commkit.group.group import Group, refuse_during_capture
 from commkit.kernels import compiler
-from commkit.kernels.arguments import Seat, fixed_arguments, setter_for
+from commkit.kernels.arguments import WindowView, fixed_arguments, setter_for
 from commkit.kernels.kernel import Kernel
 from commkit.kernels.plans import Plan
 from commkit.kernels.shapes import Hardware
@@ -37,10 +37,10 @@ def load(kernel: Kernel, group: Group) -> Any:
     return _functions[kernel, group.device]
 
 
-def seat_in(workspace: Workspace) -> Seat:
+def view_in(workspace: Workspace) -> WindowView:
     group, window = workspace.group, workspace.window
     report, ticks = ctypes.addressof(workspace.report), workspace.timeout_ticks
-    return Seat(group.rank, tuple(window.addresses), window.multicast, report, ticks)
+    return WindowView(group.rank, tuple(window.addresses), window.multicast, report, ticks)
 
 
 def _launch_config(plan: Plan, dependent: bool) -> Any:
@@ -72,7 +72,7 @@ def runner(
 ) -> Runner:
     """All that can be done once is done here; a call fills in its tensors and launches."""
     function = load(plan.kernel, group)
-    args = fixed_arguments(plan, seat_in(workspace) if workspace else Seat())
+    args = fixed_arguments(plan, view_in(workspace) if workspace else WindowView())
     args.parameters = ctypes.c_void_p(ctypes.addressof(args))  # lives as long as `args`
     parameters = ctypes.addressof(args.parameters)
     config = _launch_config(plan, group.config.pdl and group.topology.capability >= 90)
@@ -87,7 +87,7 @@ def runner(
         if workspace is not None:
             if workspace.report.fault:
                 workspace.raise_fault()
-            args.ticket = workspace.next_ticket()
+            args.launch_id = workspace.next_launch_id()
         if (stream := current_stream(device)) != last_stream:
             config.hStream = last_stream = stream
         if current_device() != device or launch(config, function, parameters, 0)[0]:

@@ -13,7 +13,7 @@ from commkit.kernels.kernel import PACKET_BYTES, WARP, Kernel, Shape
 from commkit.kernels.shapes import Hardware
 from commkit.memory.layout import Layout, Pool
 
-_NO_POOL = Pool(lanes=1 << 20, slot_bytes=0, controls=0, mailboxes=0)
+_NO_POOL = Pool(channels=1 << 20, slot_bytes=0, controls=0, mailboxes=0)
 _NO_FUSION = FusionSpec(FusionOp.NONE)
 
 
@@ -46,7 +46,7 @@ class Plan:
     run: int = 0
 
     @property
-    def tiles_per_step(self) -> int:
+    def tiles_per_epoch(self) -> int:
         """A step costs a fence, and more tiles to a step cost cache."""
         if self.kernel.is_staged:
             return 2 * self.pool.slot_bytes // self.kernel.tile_bytes
@@ -145,12 +145,12 @@ def _launch(
         staging = target.layout.staging
         pool = staging if kernel.tile_bytes <= 2 * staging.slot_bytes else None
     if pool is None:
-        raise UnsupportedError(f"a tile of {kernel.tile_bytes} bytes does not fit a lane")
+        raise UnsupportedError(f"a tile of {kernel.tile_bytes} bytes does not fit a channel")
     shape, hardware = kernel.shape, target.hardware
     rows = max(ceil_div(shard.end - shard.begin, columns) for shard in shards)
-    most = hardware.most_blocks(shape.blocks_per_sm, pool.lanes)
+    most = hardware.most_blocks(shape.blocks_per_sm, pool.channels)
     if shape.cluster > 1 and rows * shape.cluster > most:
-        raise UnsupportedError("the workspace has too few lanes for a cluster a row")
+        raise UnsupportedError("the workspace has too few channels for a cluster a row")
     blocks = shapes.blocks_for(rows, most) * shape.cluster
     edges = [columns, run, *(edge for shard in shards for edge in (shard.begin, shard.end))]
     ragged = any(edge % _pack(kernel.dtype) for edge in edges)
@@ -163,10 +163,10 @@ def _launch(
 
 
 def _packet_choices(call: Call, protocol: str, target: Target) -> list[int]:
-    """Two-shot on fewer packets than ranks leaves mailboxes unused, so it needs larger lanes."""
+    """Two-shot on fewer packets than ranks leaves mailboxes unused, so it needs larger channels."""
     if protocol not in ("two_shot", "staged") or target.layout is None:
         return shapes.packet_choices()
-    may_be_sparse = not call.fusion or call.rows <= target.layout.pools[1].lanes
+    may_be_sparse = not call.fusion or call.rows <= target.layout.pools[1].channels
     least = 1 if protocol == "two_shot" and may_be_sparse else target.ranks
     return shapes.packet_choices(least, target.ranks)
 
@@ -214,7 +214,7 @@ def _by_shards(call: Call, target: Target) -> Plan:
     if fusion and fusion.sharded:
         boxes *= 2 + fusion.keep_reduced
     if call.kind != Kind.SCATTER:
-        boxes += ceil_div(boxes, 4)  # the footnotes of csrc/transport/mailbox.cuh
+        boxes += ceil_div(boxes, 4)  # the escape_masks of csrc/transport/mailbox.cuh
 
     if call.run:
         shards = [Shard(0, sizes[0])]

@@ -29,8 +29,8 @@ class Hardware:
         limit = config.max_sms
         return cls(min(sms, limit or sms), capability, bool(limit), config.signals_early)
 
-    def most_blocks(self, per_sm: int, lanes: int) -> int:
-        return min(lanes, self.sms * (1 if self.strict else per_sm))
+    def most_blocks(self, per_sm: int, channels: int) -> int:
+        return min(channels, self.sms * (1 if self.strict else per_sm))
 
 
 def blocks_for(rows: int, most: int) -> int:

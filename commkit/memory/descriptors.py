@@ -18,7 +18,7 @@ def share_descriptors(group: Group, ours: int | None, cleanup: contextlib.ExitSt
     `cleanup` closes them. The socket's name is random, and a sender must be the same user and know
     a token that only the group's store has seen.
     """
-    meeting, token = group.meeting, secrets.token_bytes(_TOKEN_BYTES)
+    bootstrap, token = group.bootstrap, secrets.token_bytes(_TOKEN_BYTES)
     name = f"\0commkit-{secrets.token_hex(16)}"
 
     def listen() -> socket.socket:
@@ -28,14 +28,14 @@ def share_descriptors(group: Group, ours: int | None, cleanup: contextlib.ExitSt
         server.setblocking(False)
         return server
 
-    server = meeting.vote("opening a socket for descriptors", listen)
-    peers = meeting.exchange("socket names", [name, token.hex(), ours is not None])
+    server = bootstrap.vote("opening a socket for descriptors", listen)
+    peers = bootstrap.exchange("socket names", [name, token.hex(), ours is not None])
 
     def send() -> None:
         for rank, (their_name, their_token, _) in enumerate(peers):
             if rank != group.rank and ours is not None:
                 with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as client:
-                    client.settimeout(meeting.timeout)
+                    client.settimeout(bootstrap.timeout)
                     client.connect(their_name)
                     message = bytes.fromhex(their_token) + bytes([group.rank])
                     socket.send_fds(client, [message], [ours])
@@ -57,5 +57,5 @@ def share_descriptors(group: Group, ours: int | None, cleanup: contextlib.ExitSt
                         due.discard(message[-1])
         return received
 
-    meeting.vote("sending descriptors", send)
-    return meeting.vote("receiving descriptors", receive)
+    bootstrap.vote("sending descriptors", send)
+    return bootstrap.vote("receiving descriptors", receive)

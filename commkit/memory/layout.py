@@ -1,8 +1,8 @@
-"""Where things lie in a workspace: a header, each lane's counters, then its two slots.
+"""Where things lie in a workspace: a header, each channel's counters, then its two slots.
 
-Most launches want many blocks with small tiles, and a few want the reverse, so lanes come in three
-sizes. A fourth pool, which the staged kernels leave dirty, takes an equal share of the memory.
-csrc/core/lane.cuh says what a lane is.
+Most launches want many blocks with small tiles, and a few want the reverse, so channels come in
+three sizes. A fourth pool, which the staged kernels leave dirty, takes an equal share of the
+memory. csrc/core/channel.cuh says what a channel is.
 """
 
 from dataclasses import dataclass
@@ -17,7 +17,7 @@ _PAGE = 4096
 
 @dataclass(frozen=True)
 class Pool:
-    lanes: int
+    channels: int
     slot_bytes: int
     controls: int
     mailboxes: int
@@ -25,7 +25,7 @@ class Pool:
 
 @dataclass(frozen=True)
 class Layout:
-    control_bytes: int  # of one lane
+    control_bytes: int  # of one channel
     pools: tuple[Pool, ...]
     staging: Pool
 
@@ -42,10 +42,13 @@ class Layout:
 def lay_out(nbytes: int, ranks: int) -> Layout:
     control_bytes = round_up(8 + 16 * ranks, 128)
     share = (nbytes - HEADER_BYTES - _PAGE) // len(_SLOT_BYTES)
-    lanes = [share // (2 * slot + control_bytes) for slot in _SLOT_BYTES]
-    controls, mailboxes = HEADER_BYTES, round_up(HEADER_BYTES + sum(lanes) * control_bytes, _PAGE)
+    channels = [share // (2 * slot + control_bytes) for slot in _SLOT_BYTES]
+    controls, mailboxes = (
+        HEADER_BYTES,
+        round_up(HEADER_BYTES + sum(channels) * control_bytes, _PAGE),
+    )
     pools = []
-    for count, slot in zip(lanes, _SLOT_BYTES, strict=True):
+    for count, slot in zip(channels, _SLOT_BYTES, strict=True):
         pools.append(Pool(count, slot, controls, mailboxes))
         controls += count * control_bytes
         mailboxes += count * 2 * slot

@@ -37,8 +37,8 @@ class Library(Resource):
 
     def __init__(self, group: Group) -> None:
         self._group, self._allocations = group, list[int]()
-        self.bindings = group.meeting.vote("loading NVSHMEM", _load)
-        places = group.meeting.exchange("looking for a running NVSHMEM", running_as())
+        self.bindings = group.bootstrap.vote("loading NVSHMEM", _load)
+        places = group.bootstrap.exchange("looking for a running NVSHMEM", running_as())
         self._ours = not any(places)
         if self._ours:
             self._start()
@@ -46,7 +46,7 @@ class Library(Resource):
             raise UnsupportedError(
                 "NVSHMEM is already running with other members than this group's"
             )
-        group.meeting.vote("checking NVSHMEM's mode", self._require_collectives)
+        group.bootstrap.vote("checking NVSHMEM's mode", self._require_collectives)
 
     def _start(self) -> None:
         bindings, group = self.bindings, self._group
@@ -63,11 +63,11 @@ class Library(Resource):
                 torch.cuda.synchronize()  # NVSHMEM takes the current context
                 bindings.hostlib_init_attr(bindings.Flags.INIT_WITH_UNIQUEID, attributes.ptr)
 
-        ids = group.meeting.exchange(
-            "NVSHMEM's id", group.meeting.vote("creating an id", create_id)
+        ids = group.bootstrap.exchange(
+            "NVSHMEM's id", group.bootstrap.vote("creating an id", create_id)
         )
         ctypes.memmove(unique_id.ptr, bytes.fromhex(ids[0]), _UNIQUE_ID_BYTES)
-        group.meeting.vote("starting NVSHMEM", initialise)
+        group.bootstrap.vote("starting NVSHMEM", initialise)
 
     def _require_collectives(self) -> None:
         if self.bindings.init_status() == _LIMITED_MPG:
@@ -84,14 +84,14 @@ class Library(Resource):
                 raise MemoryError("the symmetric heap is full; raise NVSHMEM_SYMMETRIC_SIZE")
             return int(address)
 
-        self._allocations.append(self._group.meeting.vote("allocating from NVSHMEM", malloc))
+        self._allocations.append(self._group.bootstrap.vote("allocating from NVSHMEM", malloc))
         return self._allocations[-1]
 
     def close(self) -> None:
         """Freeing is collective and has no deadline, so it waits until all ranks are here."""
-        meeting = self._group.meeting
+        bootstrap = self._group.bootstrap
         try:
-            meeting.exchange("leaving NVSHMEM", patience=_FAREWELL_SECONDS)
+            bootstrap.exchange("leaving NVSHMEM", patience=_FAREWELL_SECONDS)
         except CommError as error:
             log.warning("commkit leaves NVSHMEM running: %s", error)
             return
@@ -120,6 +120,6 @@ class HeapWindow(Window):
                 raise UnsupportedError(f"NVSHMEM does not reach rank {group.ranks[rank]} directly")
             return int(address)
 
-        self.addresses = group.meeting.vote(
+        self.addresses = group.bootstrap.vote(
             "reaching the peers' heaps", lambda: [reach(rank) for rank in range(group.size)]
         )

@@ -30,7 +30,7 @@ class VmmWindow(Window):
         self._handle: Any = None
         try:
             with cuda.context(group.device):
-                group.meeting.vote("reserving addresses", lambda: self._reserve_all(nbytes))
+                group.bootstrap.vote("reserving addresses", lambda: self._reserve_all(nbytes))
             self.resume()
         except BaseException:
             self.close()
@@ -43,7 +43,7 @@ class VmmWindow(Window):
     def resume(self) -> None:
         if self.is_mapped:
             return
-        vote = self._group.meeting.vote
+        vote = self._group.bootstrap.vote
         with cuda.context(self._group.device), ExitStack() as undo:
             ours = vote("allocating shared memory", lambda: self._allocate(undo))
             handles = self._share(ours, undo)
@@ -60,7 +60,7 @@ class VmmWindow(Window):
     def bind_multicast(self) -> None:
         if self.multicast:
             return
-        vote = self._group.meeting.vote
+        vote = self._group.bootstrap.vote
         with cuda.context(self._group.device), ExitStack() as reserved, ExitStack() as undo:
             address = vote("reserving a multicast address", lambda: self._reserve(reserved))
             self._bind(address, self._handle, undo)
@@ -113,7 +113,7 @@ class VmmWindow(Window):
 
     def _share(self, ours: Any, undo: ExitStack) -> list[Any]:
         """Each rank's handle, or None where it offers none."""
-        meeting = self._group.meeting
+        bootstrap = self._group.bootstrap
         with ExitStack() as descriptors:
 
             def export() -> Any:
@@ -125,9 +125,9 @@ class VmmWindow(Window):
                 descriptors.callback(os.close, int(shared))
                 return int(shared)
 
-            exported = meeting.vote("exporting a handle", export)
+            exported = bootstrap.vote("exporting a handle", export)
             if self._fabric:
-                offers = [o and bytes.fromhex(o) for o in meeting.exchange("handles", exported)]
+                offers = [o and bytes.fromhex(o) for o in bootstrap.exchange("handles", exported)]
             else:
                 received = share_descriptors(self._group, exported, descriptors)
                 offers = [None if descriptor < 0 else descriptor for descriptor in received]
@@ -138,12 +138,12 @@ class VmmWindow(Window):
                 handle = cuda.call("cuMemImportFromShareableHandle", offer, self._handle_type)
                 return _released_by(undo, handle)
 
-            return meeting.vote(
+            return bootstrap.vote(
                 "importing the peers' handles", lambda: [handle_of(*o) for o in enumerate(offers)]
             )
 
     def _bind(self, address: int, memory: Any, undo: ExitStack) -> None:
-        group, vote = self._group, self._group.meeting.vote
+        group, vote = self._group, self._group.bootstrap.vote
 
         def create() -> Any:
             properties = self._driver.CUmulticastObjectProp()

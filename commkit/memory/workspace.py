@@ -45,9 +45,9 @@ class Workspace(Resource):
         self.layout = lay_out(workspace_bytes(group), group.size)
         # Set during a self-test, whose fault rejects a provider and spares the group.
         self.trial_seconds: float | None = None
-        self.tickets, self._captured = itertools.count(2, 2), itertools.count(1, 2)
+        self.launch_ids, self._captured = itertools.count(2, 2), itertools.count(1, 2)
         try:
-            self.report_words = group.meeting.vote(
+            self.report_words = group.bootstrap.vote(
                 "pinning host memory",
                 lambda: torch.zeros(
                     ctypes.sizeof(Report) // 4, dtype=torch.int32, device="cpu", pin_memory=True
@@ -69,18 +69,18 @@ class Workspace(Resource):
             torch.cuda.synchronize(self.group.device)
             ctypes.memset(self.report_words.data_ptr(), 0, ctypes.sizeof(Report))
 
-        self.tickets = itertools.count(2, 2)
-        self.group.meeting.vote("clearing the workspace", fill)
+        self.launch_ids = itertools.count(2, 2)
+        self.group.bootstrap.vote("clearing the workspace", fill)
 
     @property
     def timeout_ticks(self) -> int:
         """Kernels count time in units of 2^20 ns, with an error of up to two."""
         return math.ceil((self.trial_seconds or self.group.config.timeout) * 1e9 / 2**20) + 2
 
-    def next_ticket(self) -> int:
+    def next_launch_id(self) -> int:
         """Tells launches apart. Eager ones count in twos, so the device sees one overtake."""
         capturing = torch._C._cuda_isCurrentStreamCapturing()
-        return next(self._captured if capturing else self.tickets) & 0xFFFFFFFF
+        return next(self._captured if capturing else self.launch_ids) & 0xFFFFFFFF
 
     def raise_fault(self) -> None:
         if not self.trial_seconds:

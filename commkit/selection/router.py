@@ -9,8 +9,8 @@ from commkit.backends.composed import compose
 from commkit.call import Call, Runner
 from commkit.config import log
 from commkit.errors import ConfigError, MismatchError, UnsupportedError
+from commkit.group.bootstrap import by_rank
 from commkit.group.group import Group, Resource, refuse_during_capture
-from commkit.group.meeting import by_rank
 from commkit.group.membership import forget
 from commkit.selection import choice, registry, tuning
 from commkit.selection.choice import Explanation, Option
@@ -155,7 +155,7 @@ class Router(Resource):
         """Agrees on a provider that the group did not know at its set-up."""
         if name not in self.unavailable:
             self._providers[name] = provider
-            reasons = self._group.meeting.exchange(f"admitting {name}", self._probe(name))
+            reasons = self._group.bootstrap.exchange(f"admitting {name}", self._probe(name))
             self.unavailable[name] = self._summary(reasons)
 
     def _probe(self, name: str) -> str | None:

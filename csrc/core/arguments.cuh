@@ -30,11 +30,11 @@ struct Report {
 // Tables are in ring order: entry j belongs to rank (rank + j) % kRanks, so entry 0 is our own.
 struct Team {
   u32 rank;
-  u32 ticket;  // eager launches count in even numbers, and captured ones in odd
+  u32 launch_id;  // eager launches count in even numbers, and captured ones in odd
   u32 op;
   u32 timeout_ticks;
-  u32 controls, mailboxes;  // where this launch's lanes lie in a window
-  u32 slot_bytes, tiles_per_step;
+  u32 controls, mailboxes;  // where this launch's channels lie in a window
+  u32 slot_bytes, tiles_per_epoch;
   char* window[kRanks];
   char* multicast;
   Report* report;

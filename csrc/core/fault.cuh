@@ -9,7 +9,7 @@ struct Header {
   u32 fault;  // set by any rank, and never cleared
   u32 reported;
   u32 launches;
-  u32 ticket;  // of the last eager call
+  u32 launch_id;  // of the last eager call
   u32 missing[kMaskWords];
 };
 
@@ -28,7 +28,7 @@ DEVICE Header* header_of(const Team& team, u32 j = 0) {
 }
 DEVICE u32 found_here(const Team& team, Fault fault) { return fault | team.rank << 8; }
 
-DEVICE bool is_eager(u32 ticket) { return ticket % 2 == 0; }
+DEVICE bool is_eager(u32 launch_id) { return launch_id % 2 == 0; }
 
 // Counters wrap.
 DEVICE bool is_behind(u32 counter, u32 target) { return static_cast<i32>(counter - target) < 0; }
@@ -69,12 +69,12 @@ OUT_OF_LINE u32 await_counter(const Team& team, const u32* counter, u32 target) 
   return fault;
 }
 
-// The missing ranks are those furthest behind `step`; any between them and us wait for them too.
-DEVICE u32 find_missing(const Team& team, const u32* entered, u32 step, u32 word) {
-  u32 last = step, mask = 0;
+// The missing ranks are those furthest behind `epoch`; any between them and us wait for them too.
+DEVICE u32 find_missing(const Team& team, const u32* entered, u32 epoch, u32 word) {
+  u32 last = epoch, mask = 0;
   NO_UNROLL for (u32 rank = 0; rank < kRanks; ++rank) {
     const u32 theirs = load_relaxed(entered + rank);
-    if (rank == team.rank || !is_behind(theirs, step) || is_behind(last, theirs)) continue;
+    if (rank == team.rank || !is_behind(theirs, epoch) || is_behind(last, theirs)) continue;
     if (theirs != last) mask = 0;
     last = theirs;
     if (rank / 32 == word) mask |= 1u << rank % 32;
@@ -83,13 +83,13 @@ DEVICE u32 find_missing(const Team& team, const u32* entered, u32 step, u32 word
 }
 
 // The first thread with a cause tells the host, and the peers unless it was told by one.
-OUT_OF_LINE void report_fault(const Team& team, u32 fault, const u32* entered, u32 step) {
+OUT_OF_LINE void report_fault(const Team& team, u32 fault, const u32* entered, u32 epoch) {
   Header* header = header_of(team);
   if (fault == kSibling || atomic_or(&header->reported, 1)) return;
   const u32 told = load_acquire(&header->fault);
   NO_UNROLL for (u32 word = 0; word * 32 < kRanks; ++word) {
     const u32 missing =
-        told ? load_relaxed(header->missing + word) : find_missing(team, entered, step, word);
+        told ? load_relaxed(header->missing + word) : find_missing(team, entered, epoch, word);
     store_relaxed(team.report->missing + word, missing);
     NO_UNROLL for (u32 j = 1; !told && j < kRanks; ++j) {
       store_relaxed(header_of(team, j)->missing + word, missing);

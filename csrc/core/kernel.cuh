@@ -11,13 +11,13 @@ DEVICE void begin_kernel() {
   if (kSignalsEarly) launch_next_grid();
 }
 
-DEVICE void end_kernel(Lane& lane) {
+DEVICE void end_kernel(Channel& channel) {
   sync_block();  // one thread's signal counts for its whole block
   launch_next_grid();
-  lane.close();
-  if constexpr (kEmptiesLast) {
+  channel.close();
+  if constexpr (kResetsLast) {
     UNROLL for (u32 box = 0; box < kBoxes; ++box) {
-      empty_mailbox(lane, box, lane.unemptied >> box & 1);
+      reset_mailbox(channel, box, channel.to_reset >> box & 1);
     }
   }
 }

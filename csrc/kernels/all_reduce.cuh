@@ -5,7 +5,7 @@
 namespace commkit {
 
 KERNEL(commkit_all_reduce, Arguments args) {
-  Lane lane(args.team);
+  Channel channel(args.team);
   RowReducer reducer;
   FOR_EACH_ROW(index, args) {
     const Tile tile(args, args.shard[0], index);
@@ -13,11 +13,11 @@ KERNEL(commkit_all_reduce, Arguments args) {
     Packets x;
     read_source(args, tile, x);
     Epilogue epilogue(args, tile);
-    exchange(lane, tile, x);
+    exchange(channel, tile, x);
     epilogue.finish(args, tile, x, reducer);
   }
   pad_scales(args.fusion);
-  end_kernel(lane);
+  end_kernel(channel);
 }
 
 }  // namespace commkit

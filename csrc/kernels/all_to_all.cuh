@@ -8,22 +8,22 @@ namespace commkit {
 static_assert(kBoxes * 4 >= kShardBoxes * 5);
 
 KERNEL(commkit_all_to_all, Arguments args) {
-  Lane lane(args.team);
+  Channel channel(args.team);
   begin_kernel();
   FOR_EACH_ROW(index, args) {
     Packets own;
     scatter(
-        lane, args, index, [&](const Tile& tile, Packets& x) { tile.read(args.input, x); },
+        channel, args, index, [&](const Tile& tile, Packets& x) { tile.read(args.input, x); },
         [&](int j, const Tile& tile, const Packets& x) {
           UNROLL for (int v = 0; v < kPackets; ++v) {
             if (j == 0) own[v] = x[v];
-            else send_bits(lane, j, lane.team.rank * kPackets + v, x[v], tile.has(v));
+            else send_bits(channel, j, channel.team.rank * kPackets + v, x[v], tile.has(v));
           }
         });
-    collect<false>(lane, args, index, 0, own,
+    collect<false>(channel, args, index, 0, own,
                    [&](int, const Tile& tile, Packets& x) { tile.write(args.output, x); });
   }
-  end_kernel(lane);
+  end_kernel(channel);
 }
 
 }  // namespace commkit

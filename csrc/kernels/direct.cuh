@@ -9,22 +9,22 @@ static_assert(kBoxes >= kRanks);
 
 // Shards are in rank order here, and each has that rank's tensors. `run` identifies the tensors.
 // Hearing from a rank says that its input is ready and that it means the same ones.
-DEVICE void agree_on_tensors(Lane& lane, const Arguments& args) {
-  lane.next_tile();
+DEVICE void agree_on_tensors(Channel& channel, const Arguments& args) {
+  channel.next_tile();
   if (thread_index() == 0) {
     const Packet ours = escaped({{static_cast<u32>(args.run), static_cast<u32>(args.run >> 32)}});
-    UNROLL for (int j = 1; j < kRanks; ++j) send(lane, j, lane.team.rank, ours);
+    UNROLL for (int j = 1; j < kRanks; ++j) send(channel, j, channel.team.rank, ours);
     Packet theirs[kRanks];
     UNROLL for (int rank = 0; rank < kRanks; ++rank) theirs[rank] = ours;
-    receive<false>(lane, theirs, [](int rank) { return rank; },
-                   [&](u32 rank) { return rank != lane.team.rank; });
+    receive<false>(channel, theirs, [](int rank) { return rank; },
+                   [&](u32 rank) { return rank != channel.team.rank; });
     UNROLL for (int rank = 0; rank < kRanks; ++rank) {
       const Packet heard = theirs[rank];
       const bool same = heard.word[0] == ours.word[0] && heard.word[1] == ours.word[1];
-      if (!same && !lane.fault) lane.fault = found_here(lane.team, kMismatch);
+      if (!same && !channel.fault) channel.fault = found_here(channel.team, kMismatch);
     }
   }
-  lane.share_fault();
+  channel.share_fault();
 }
 
 DEVICE void sum_row(const Arguments& args, const Tile& tile) {
@@ -41,22 +41,22 @@ DEVICE void sum_row(const Arguments& args, const Tile& tile) {
 
 DEVICE void poison_rows(const Arguments& args) {
   Packets poison;
-  UNROLL for (int v = 0; v < kPackets; ++v) poison[v] = empty_packet();
+  UNROLL for (int v = 0; v < kPackets; ++v) poison[v] = sentinel_packet();
   FOR_EACH_ROW(index, args) {
     for (const Shard& shard : args.shard) Tile(args, shard, index).write(args.output, poison);
   }
 }
 
 KERNEL(commkit_direct, Arguments args) {
-  Lane lane(args.team);
+  Channel channel(args.team);
   begin_kernel();
-  agree_on_tensors(lane, args);
-  if (!lane.fault) {
+  agree_on_tensors(channel, args);
+  if (!channel.fault) {
     FOR_EACH_ROW(index, args) sum_row(args, Tile(args, args.shard[args.team.rank], index));
   }
-  lane.meet();
-  if (lane.fault) poison_rows(args);
-  end_kernel(lane);
+  channel.barrier();
+  if (channel.fault) poison_rows(args);
+  end_kernel(channel);
 }
 
 }  // namespace commkit

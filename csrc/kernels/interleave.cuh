@@ -20,7 +20,7 @@ DEVICE void store_in_runs(const Arguments& args, Element* run, u64 place, u32 co
 
 // The one shard is the whole input, so one division serves all ranks.
 KERNEL(commkit_interleave, Arguments args) {
-  Lane lane(args.team);
+  Channel channel(args.team);
   begin_kernel();
   FOR_EACH_ROW(index, args) {
     const Tile ours(args, args.shard[0], index);
@@ -32,16 +32,16 @@ KERNEL(commkit_interleave, Arguments args) {
       place[v] = (ours.offset + ours.column[v]) % args.run;
       first_run[v] = args.output + (ours.offset + ours.column[v] - place[v]) * kRanks;
     }
-    begin_tile(lane);
-    broadcast_row(lane, 0, ours, x);
-    collect<kHearsItself>(lane, args, index, 0, x, [&](int j, const Tile&, Packets& row) {
+    begin_tile(channel);
+    broadcast_row(channel, 0, ours, x);
+    collect<kHearsItself>(channel, args, index, 0, x, [&](int j, const Tile&, Packets& row) {
       UNROLL for (int v = 0; v < kPackets; ++v) {
         const u32 count = ours.has(v) ? ours.width - ours.column[v] : 0;
-        store_in_runs(args, first_run[v] + lane.rank_at(j) * args.run, place[v], count, row[v]);
+        store_in_runs(args, first_run[v] + channel.rank_at(j) * args.run, place[v], count, row[v]);
       }
     });
   }
-  end_kernel(lane);
+  end_kernel(channel);
 }
 
 }  // namespace commkit

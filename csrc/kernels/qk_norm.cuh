@@ -6,8 +6,8 @@
 
 namespace commkit {
 
-// A tile is kTokens tokens. The first warps trade sums with the peers, and open the lane while the
-// others load. Those hold pieces of 32 packets: first the pieces of q, then those of k.
+// A tile is kTokens tokens. The first warps trade sums with the peers, and open the channel while
+// the others load. Those hold pieces of 32 packets: first the pieces of q, then those of k.
 constexpr int kTraders = (kTokens * kRanks + kWarp - 1) / kWarp * kWarp;
 constexpr int kHolders = kThreads - kTraders;
 constexpr int kPieceColumns = kWarp * kPack;
@@ -41,7 +41,7 @@ struct Place {
 };
 
 // One thread for each token and rank trades this rank's two sums for that rank's.
-DEVICE void trade_sums(Lane& lane, const Arguments& args, u64 first, u32 tokens) {
+DEVICE void trade_sums(Channel& channel, const Arguments& args, u64 first, u32 tokens) {
   Squares& squares = block_shared<Squares>();
   const u32 token = thread_index() / kRanks, j = thread_index() % kRanks;
   if (token >= tokens) return;
@@ -55,11 +55,11 @@ DEVICE void trade_sums(Lane& lane, const Arguments& args, u64 first, u32 tokens)
     if (kPass == kApply) sums[0].word[part] = load(reinterpret_cast<const u32*>(args.input) + at);
   }
   // There, the thread for us is the one kRanks - j places on.
-  Packet* theirs = lane.mailbox(lane.team.window[j], 0) - j + (kRanks - j);
-  store_relaxed(theirs, escaped(sums[0]), j && !lane.fault);
-  receive<false>(lane, sums, [](int) { return 0; }, [&](int) { return j > 0; });
+  Packet* theirs = channel.mailbox(channel.team.window[j], 0) - j + (kRanks - j);
+  store_relaxed(theirs, escaped(sums[0]), j && !channel.fault);
+  receive<false>(channel, sums, [](int) { return 0; }, [&](int) { return j > 0; });
   UNROLL for (int part = 0; part < 2; ++part) {
-    squares.of_rank[token][part][lane.rank_at(j)] = as_float(sums[0].word[part]);
+    squares.of_rank[token][part][channel.rank_at(j)] = as_float(sums[0].word[part]);
   }
 }
 
@@ -67,7 +67,7 @@ KERNEL(commkit_qk_norm, Arguments args) {
   const Fusion& fusion = args.fusion;
   const u32 q_pieces = (fusion.width + kPieceColumns - 1) / kPieceColumns;
   Squares& squares = block_shared<Squares>();
-  Lane lane(args.team);
+  Channel channel(args.team);
   Place place[kPackets];
   UNROLL for (int v = 0; v < kPackets; ++v) place[v] = Place(fusion, q_pieces, v);
   begin_kernel();
@@ -94,14 +94,14 @@ KERNEL(commkit_qk_norm, Arguments args) {
         weight[v] = load_masked<false>(weights, place[v].column, place[v].width);
       }
     });
-    if (kPass == kWhole && !(kOneRow && holds)) lane.next_tile();
+    if (kPass == kWhole && !(kOneRow && holds)) channel.next_tile();
     for_each_packet([&](int t, int v) {
       const u32 sum = reduce_neighbours<Sum>(as_bits(Floats(x[t][v]).sum_of_squares()));
       const u32 part = thread_index() % kWarp, ours = part == place[v].is_k ? sum : 0;
       if (part < 2) squares.piece[t][place[v].piece][part] = as_float(ours);
     });
     sync_block();
-    trade_sums(lane, args, first, tokens);
+    trade_sums(channel, args, first, tokens);
     sync_block();
     if (kPass == kMeasure) continue;
 
@@ -114,7 +114,7 @@ KERNEL(commkit_qk_norm, Arguments args) {
       store_masked(row(t, v), place[v].column, width(t, v), normed(x[t][v], factor, weight[v], 0));
     });
   }
-  end_kernel(lane);
+  end_kernel(channel);
 }
 
 }  // namespace commkit

@@ -8,18 +8,18 @@ namespace commkit {
 static_assert(kBoxes >= kShardBoxes);
 
 KERNEL(commkit_reduce_scatter, Arguments args) {
-  Lane lane(args.team);
+  Channel channel(args.team);
   RowReducer reducer;
   begin_kernel();
   FOR_EACH_ROW(index, args) {
     const Tile tile = Tile(args, args.shard[0], index).within(args.shard[0]);
     Epilogue epilogue(args, tile);
     Packets x;
-    scatter_sum(lane, args, index, x);
+    scatter_sum(channel, args, index, x);
     if (tile.width) epilogue.finish(args, tile, x, reducer);
   }
   pad_scales(args.fusion);
-  end_kernel(lane);
+  end_kernel(channel);
 }
 
 }  // namespace commkit

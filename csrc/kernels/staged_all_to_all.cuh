@@ -1,4 +1,4 @@
-// All-to-all for large messages. A rank's part of a lane holds the rows that it sends there.
+// All-to-all for large messages. A rank's part of a channel holds the rows that it sends there.
 #pragma once
 #include "core/kernel.cuh"
 #include "protocol/chunks.cuh"
@@ -7,44 +7,44 @@ namespace commkit {
 
 static_assert(kBoxes >= kRanks * kPackets);
 
-DEVICE void push_shards(const Arguments& args, Lane& lane, u32 index, u32 place) {
+DEVICE void push_shards(const Arguments& args, Channel& channel, u32 index, u32 place) {
   const auto tile = [&](int j) { return Tile(args, args.shard[j], index); };
   Packets x[kRanks];
   UNROLL for (int j = 0; j < kRanks; ++j) tile(j).read(args.input, x[j]);
   tile(0).write(args.output, x[0]);
   UNROLL for (int j = 1; j < kRanks; ++j) {
     UNROLL for (int v = 0; v < kPackets; ++v) {
-      Packet* box = lane.stage(j, lane.team.rank, place * kPackets + v);
-      store_relaxed(box, x[j][v], tile(j).has(v) && !lane.fault);
+      Packet* box = channel.stage(j, channel.team.rank, place * kPackets + v);
+      store_relaxed(box, x[j][v], tile(j).has(v) && !channel.fault);
     }
   }
 }
 
-DEVICE void take_shards(const Arguments& args, Lane& lane, u32 index, u32 place) {
+DEVICE void take_shards(const Arguments& args, Channel& channel, u32 index, u32 place) {
   const auto tile = [&](int j) { return Tile(args, args.shard[j], index); };
   Packets x[kRanks];
   UNROLL for (int j = 1; j < kRanks; ++j) {
     UNROLL for (int v = 0; v < kPackets; ++v) {
-      x[j][v] = empty_packet();
-      const Packet* box = lane.stage(0, lane.rank_at(j), place * kPackets + v);
-      load_relaxed(x[j][v], box, tile(j).has(v) && !lane.fault);
+      x[j][v] = sentinel_packet();
+      const Packet* box = channel.stage(0, channel.rank_at(j), place * kPackets + v);
+      load_relaxed(x[j][v], box, tile(j).has(v) && !channel.fault);
     }
   }
   UNROLL for (int j = 1; j < kRanks; ++j) tile(j).write(args.output, x[j]);
 }
 
 KERNEL(commkit_staged_all_to_all, Arguments args) {
-  Lane lane(args.team);
+  Channel channel(args.team);
   begin_kernel();
   bool is_first = true;
-  for_each_chunk<false>(lane, args, [&](auto for_rows) {
-    if (!is_first) lane.meet();  // the last chunk has been taken
+  for_each_chunk<false>(channel, args, [&](auto for_rows) {
+    if (!is_first) channel.barrier();  // the last chunk has been taken
     is_first = false;
-    for_rows([&](u32 index, u32 place) { push_shards(args, lane, index, place); });
-    lane.meet();
-    for_rows([&](u32 index, u32 place) { take_shards(args, lane, index, place); });
+    for_rows([&](u32 index, u32 place) { push_shards(args, channel, index, place); });
+    channel.barrier();
+    for_rows([&](u32 index, u32 place) { take_shards(args, channel, index, place); });
   });
-  end_kernel(lane);
+  end_kernel(channel);
 }
 
 }  // namespace commkit

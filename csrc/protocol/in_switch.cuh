@@ -6,28 +6,28 @@ namespace commkit {
 
 static_assert(kBoxes >= 2 * kPackets);
 
-DEVICE void exchange(Lane& lane, const Tile& tile, Packets& x) {
-  begin_tile(lane);
+DEVICE void exchange(Channel& channel, const Tile& tile, Packets& x) {
+  begin_tile(channel);
   const auto stage = [&](int v, Packet p) {
-    store_relaxed(lane.mailbox(lane.team.window[0], v), p, tile.has(v) && !lane.fault);
+    store_relaxed(channel.mailbox(channel.team.window[0], v), p, tile.has(v) && !channel.fault);
   };
   UNROLL for (int v = 0; v < kPackets; ++v) stage(v, x[v]);
-  lane.meet();
+  channel.barrier();
   fence_aliases();
 
   const auto is_ours = [&](int v) {
     const u32 piece = tile.column[v] / (kWarp * kPack);
-    return tile.has(v) && !lane.fault && (piece + tile.row) % kRanks == lane.team.rank;
+    return tile.has(v) && !channel.fault && (piece + tile.row) % kRanks == channel.team.rank;
   };
   UNROLL for (int v = 0; v < kPackets; ++v) {
-    multicast_sum(x[v], lane.mailbox(lane.team.multicast, v), is_ours(v), Element{});
+    multicast_sum(x[v], channel.mailbox(channel.team.multicast, v), is_ours(v), Element{});
   }
-  UNROLL for (int v = 0; v < kPackets; ++v) broadcast(lane, kPackets + v, x[v], is_ours(v));
-  receive(lane, x, [](int v) { return kPackets + v; }, [&](int v) { return tile.has(v); });
+  UNROLL for (int v = 0; v < kPackets; ++v) broadcast(channel, kPackets + v, x[v], is_ours(v));
+  receive(channel, x, [](int v) { return kPackets + v; }, [&](int v) { return tile.has(v); });
 
   // A sum that has arrived has been read.
   fence_aliases();
-  UNROLL for (int v = 0; v < kPackets; ++v) stage(v, empty_packet());
+  UNROLL for (int v = 0; v < kPackets; ++v) stage(v, sentinel_packet());
 }
 
 }  // namespace commkit

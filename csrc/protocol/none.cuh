@@ -4,6 +4,6 @@
 
 namespace commkit {
 
-DEVICE void exchange(Lane&, const Tile&, Packets&) {}
+DEVICE void exchange(Channel&, const Tile&, Packets&) {}
 
 }  // namespace commkit

@@ -6,12 +6,12 @@ namespace commkit {
 
 static_assert(kBoxes >= kRanks * kPackets);
 
-DEVICE void exchange(Lane& lane, const Tile& tile, Packets& x) {
-  begin_tile(lane);
+DEVICE void exchange(Channel& channel, const Tile& tile, Packets& x) {
+  begin_tile(channel);
   UNROLL for (int v = 0; v < kPackets; ++v) {
-    broadcast(lane, lane.team.rank * kPackets + v, x[v], tile.has(v));
+    broadcast(channel, channel.team.rank * kPackets + v, x[v], tile.has(v));
   }
-  sum_arrivals<kHearsItself>(lane, x, [&](int v) { return tile.has(v); });
+  sum_arrivals<kHearsItself>(channel, x, [&](int v) { return tile.has(v); });
 }
 
 }  // namespace commkit

@@ -5,17 +5,17 @@
 
 namespace commkit {
 
-DEVICE void scatter_sum(Lane& lane, const Arguments& args, u32 index, Packets& x) {
+DEVICE void scatter_sum(Channel& channel, const Arguments& args, u32 index, Packets& x) {
   scatter(
-      lane, args, index, [&](const Tile& tile, Packets& row) { read_source(args, tile, row); },
+      channel, args, index, [&](const Tile& tile, Packets& row) { read_source(args, tile, row); },
       [&](int j, const Tile& tile, const Packets& row) {
         UNROLL for (int v = 0; v < kPackets; ++v) {
           if (j == 0) x[v] = row[v];
-          else send(lane, j, lane.team.rank * kPackets + v, row[v], tile.has(v));
+          else send(channel, j, channel.team.rank * kPackets + v, row[v], tile.has(v));
         }
       });
   const Tile ours(args, args.shard[0], index);
-  sum_arrivals<false>(lane, x, [&](int v) { return ours.has(v); });
+  sum_arrivals<false>(channel, x, [&](int v) { return ours.has(v); });
 }
 
 }  // namespace commkit

@@ -13,28 +13,28 @@ constexpr bool kUnrollsBatches =
 
 // Reads each shard's row with read(tile, x) and hands it to deliver(j, tile, x), some at a time.
 template <class Read, class Deliver>
-DEVICE void scatter(Lane& lane, const Arguments& args, u32 index, Read read, Deliver deliver) {
+DEVICE void scatter(Channel& channel, const Arguments& args, u32 index, Read read, Deliver deliver) {
   for (int first = 0; first < kRanks; first += kShardsAtOnce) {
     Packets x[kShardsAtOnce];
     UNROLL for (int s = 0; s < kShardsAtOnce; ++s) {
       if (first + s < kRanks) read(Tile(args, args.shard[first + s], index), x[s]);
     }
-    if (first == 0) begin_tile(lane);
+    if (first == 0) begin_tile(channel);
     UNROLL for (int s = 0; s < kShardsAtOnce; ++s) {
       if (first + s < kRanks) deliver(first + s, Tile(args, args.shard[first + s], index), x[s]);
     }
   }
 }
 
-DEVICE void broadcast_row(Lane& lane, u32 boxes, const Tile& tile, const Packets& x) {
+DEVICE void broadcast_row(Channel& channel, u32 boxes, const Tile& tile, const Packets& x) {
   UNROLL for (int v = 0; v < kPackets; ++v) {
-    broadcast_bits(lane, boxes + lane.team.rank * kPackets + v, x[v], tile.has(v));
+    broadcast_bits(channel, boxes + channel.team.rank * kPackets + v, x[v], tile.has(v));
   }
 }
 
 // Hands each shard's row to use(j, tile, x) with every bit kept; ours is `own`.
 template <bool kOwnArrives, class Use>
-DEVICE void collect(Lane& lane, const Arguments& args, u32 index, u32 boxes, const Packets& own,
+DEVICE void collect(Channel& channel, const Arguments& args, u32 index, u32 boxes, const Packets& own,
                     Use use) {
   const auto tile_of = [&](int j) { return Tile(args, args.shard[j % kShards], index); };
   UNROLL_BY(kUnrollsBatches ? 2 : 1)
@@ -45,7 +45,7 @@ DEVICE void collect(Lane& lane, const Arguments& args, u32 index, u32 boxes, con
       p[i] = j_of(i) == 0 ? own[i % kPackets] : Packet{};
     }
     receive_bits(
-        lane, p, [&](int i) { return boxes + lane.rank_at(j_of(i)) * kPackets + i % kPackets; },
+        channel, p, [&](int i) { return boxes + channel.rank_at(j_of(i)) * kPackets + i % kPackets; },
         [&](int i) {
           return j_of(i) < kRanks && (kOwnArrives || j_of(i) > 0) &&
                  tile_of(j_of(i)).has(i % kPackets);

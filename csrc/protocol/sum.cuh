@@ -6,7 +6,7 @@ namespace commkit {
 
 // Replaces each x[v] where has(v) by its sum with mailboxes `rank * kCount + v` of all ranks.
 template <bool kOwnArrives, int kCount, class Has>
-DEVICE void sum_arrivals(Lane& lane, Packet (&x)[kCount], Has has) {
+DEVICE void sum_arrivals(Channel& channel, Packet (&x)[kCount], Has has) {
   constexpr int kSenders = batch_of(kRanks, 1), kSums = batch_of(kCount, kSenders);
   UNROLL for (int first = 0; first < kCount; first += kSums) {
     Floats sum[kSums];
@@ -20,9 +20,9 @@ DEVICE void sum_arrivals(Lane& lane, Packet (&x)[kCount], Has has) {
       Packet p[kSums * kSenders];
       UNROLL for (int i = 0; i < kSums * kSenders; ++i) p[i] = x[v_of(i)];
       receive(
-          lane, p, [&](int i) { return rank_of(i) * kCount + v_of(i); },
+          channel, p, [&](int i) { return rank_of(i) * kCount + v_of(i); },
           [&](int i) {
-            return exists(i) && has(v_of(i)) && (kOwnArrives || rank_of(i) != lane.team.rank);
+            return exists(i) && has(v_of(i)) && (kOwnArrives || rank_of(i) != channel.team.rank);
           });
       UNROLL for (int i = 0; i < kSums * kSenders; ++i) {
         if (exists(i)) sum[i / kSenders].add(p[i]);

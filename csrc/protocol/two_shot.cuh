@@ -11,28 +11,28 @@ constexpr int kOwned = (kPackets + kRanks - 1) / kRanks;  // at most
 constexpr int kSumBoxes = kRanks * kOwned;                // the first after the addends'
 static_assert(kBoxes >= kSumBoxes + kPackets && !kHearsItself);
 
-DEVICE void exchange(Lane& lane, const Tile& tile, Packets& x) {
+DEVICE void exchange(Channel& channel, const Tile& tile, Packets& x) {
   const u32 warp = thread_index() / kWarp;
   const u32 turn = tile.row * kCluster + block_index() % kCluster + warp * kPackets;
-  const u32 first = (turn + kRanks - lane.team.rank) % kRanks;
+  const u32 first = (turn + kRanks - channel.team.rank) % kRanks;
   const auto owner = [&](u32 v) { return around_ring(first, v % kRanks); };  // 0 is us
-  begin_tile(lane);
+  begin_tile(channel);
 
   Packet sum[kOwned] = {};
   u32 box[kOwned] = {};  // that the sum goes to; 0 where we own no packet
   UNROLL for (int v = 0; v < kPackets; ++v) {
     const int u = v / kRanks;
-    send(lane, owner(v), lane.team.rank * kOwned + u, x[v], owner(v) && tile.has(v));
+    send(channel, owner(v), channel.team.rank * kOwned + u, x[v], owner(v) && tile.has(v));
     if (!owner(v) && tile.has(v)) sum[u] = x[v], box[u] = kSumBoxes + v;
   }
   if (kPackets >= kRanks || sync_warp_any(box[0])) {
-    sum_arrivals<false>(lane, sum, [&](int u) { return box[u] != 0; });
-    UNROLL for (int u = 0; u < kOwned; ++u) broadcast(lane, box[u], sum[u], box[u] != 0);
+    sum_arrivals<false>(channel, sum, [&](int u) { return box[u] != 0; });
+    UNROLL for (int u = 0; u < kOwned; ++u) broadcast(channel, box[u], sum[u], box[u] != 0);
   }
 
   UNROLL for (int v = 0; v < kPackets; ++v) x[v] = tile.has(v) ? sum[v / kRanks] : Packet{};
-  receive(
-      lane, x, [](int v) { return kSumBoxes + v; }, [&](int v) { return owner(v) && tile.has(v); });
+  receive(channel, x, [](int v) { return kSumBoxes + v; },
+          [&](int v) { return owner(v) && tile.has(v); });
 }
 
 }  // namespace commkit

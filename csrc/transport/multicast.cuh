@@ -7,19 +7,19 @@ namespace commkit {
 constexpr bool kHearsItself = true;
 
 // Mailboxes are emptied through their unicast address and filled through the multicast one.
-DEVICE void begin_tile(Lane& lane) {
-  lane.next_tile();
+DEVICE void begin_tile(Channel& channel) {
+  channel.next_tile();
   fence_aliases();
 }
 
-DEVICE void broadcast(Lane& lane, u32 box, Packet p, bool when) {
-  multicast_store(lane.mailbox(lane.team.multicast, box), escaped(p), when && !lane.fault);
+DEVICE void broadcast(Channel& channel, u32 box, Packet p, bool when) {
+  multicast_store(channel.mailbox(channel.team.multicast, box), escaped(p), when && !channel.fault);
 }
 
-DEVICE void broadcast_bits(Lane& lane, u32 box, Packet p, bool when) {
-  broadcast(lane, box, p, when);
-  if (needs_footnote(p) && when && !lane.fault) {
-    multicast_store(footnote_in(lane, lane.team.multicast, box), footnote_of(p), true);
+DEVICE void broadcast_bits(Channel& channel, u32 box, Packet p, bool when) {
+  broadcast(channel, box, p, when);
+  if (needs_escape_mask(p) && when && !channel.fault) {
+    multicast_store(escape_mask_in(channel, channel.team.multicast, box), escape_mask_of(p), true);
   }
 }
 

@@ -6,17 +6,17 @@ namespace commkit {
 
 constexpr bool kHearsItself = false;
 
-DEVICE void begin_tile(Lane& lane) { lane.next_tile(); }
+DEVICE void begin_tile(Channel& channel) { channel.next_tile(); }
 
-DEVICE void broadcast(Lane& lane, u32 box, Packet p, bool when) {
-  UNROLL for (int j = 1; j < kRanks; ++j) send(lane, j, box, p, when);
+DEVICE void broadcast(Channel& channel, u32 box, Packet p, bool when) {
+  UNROLL for (int j = 1; j < kRanks; ++j) send(channel, j, box, p, when);
 }
 
-DEVICE void broadcast_bits(Lane& lane, u32 box, Packet p, bool when) {
-  broadcast(lane, box, p, when);
-  if (!RARELY(needs_footnote(p) && when && !lane.fault)) return;
+DEVICE void broadcast_bits(Channel& channel, u32 box, Packet p, bool when) {
+  broadcast(channel, box, p, when);
+  if (!RARELY(needs_escape_mask(p) && when && !channel.fault)) return;
   NO_UNROLL for (int j = 1; j < kRanks; ++j) {
-    store_relaxed(footnote_in(lane, lane.team.window[j], box), footnote_of(p));
+    store_relaxed(escape_mask_in(channel, channel.team.window[j], box), escape_mask_of(p));
   }
 }
 

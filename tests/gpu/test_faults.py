@@ -142,7 +142,7 @@ def wrapping_epochs():
             layout, own = workspace.layout, workspace.window.addresses[rank()]
             words = cuda.as_tensor(own, layout.mailboxes, world_group().device).view(torch.int32)
             start_counters_before(edge, 10, words, layout, size())
-            words[3], workspace.tickets = edge - 22, itertools.count(edge - 20, 2)
+            words[3], workspace.launch_ids = edge - 22, itertools.count(edge - 20, 2)
             torch.cuda.synchronize()
             dist.barrier()
             x = full(0, 50_000)

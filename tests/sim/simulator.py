@@ -97,7 +97,9 @@ class Simulator:
         self.reports = [Report() for _ in range(ranks)]
         self._queued, self._launches, self._regions = [], [], []
 
-    def queue(self, case, algorithm="one_shot", *, ranks=None, stream=0, ticket=None, problem=None):
+    def queue(
+        self, case, algorithm="one_shot", *, ranks=None, stream=0, launch_id=None, problem=None
+    ):
         any_order = algorithm == "in_switch"
         seed = self.seed + len(self._queued)
         queued = Queued(problem or Problem(case, self.ranks, "cpu", seed, any_order), None, {}, {})
@@ -110,15 +112,15 @@ class Simulator:
             return queued
         queued.plan = plan = plans.plan(call, algorithm, self.target)
         for rank in range(self.ranks) if ranks is None else ranks:
-            args = arguments.fixed_arguments(plan, self._seat(rank))
+            args = arguments.fixed_arguments(plan, self._view(rank))
             inputs, outputs = operands[rank]
             if algorithm == "direct":
                 sides = [[operands[r][i][0].data_ptr() for r in range(self.ranks)] for i in (0, 1)]
                 arguments.set_direct(args, *sides, call.numel)
             else:
                 arguments.setter_for(plan)(args, *inputs, *outputs)
-            own_ticket = ticket[rank] if isinstance(ticket, tuple) else ticket
-            args.ticket = own_ticket or 2 * len(self._queued) + 1  # as if captured
+            own_launch_id = launch_id[rank] if isinstance(launch_id, tuple) else launch_id
+            args.launch_id = own_launch_id or 2 * len(self._queued) + 1  # as if captured
             queued.counts[rank] = Counts()
             self._launches.append((rank, stream, plan, bytes(args), queued.counts[rank]))
             owner = rank if algorithm == "direct" else -1
@@ -171,10 +173,12 @@ class Simulator:
         mailboxes = self.windows[:, layout.mailboxes // 4 : layout.staging.mailboxes // 4]
         assert mailboxes.min() == mailboxes.max() == -1, "a mailbox was left full"
 
-    def _seat(self, rank):
+    def _view(self, rank):
         addresses = tuple(window.data_ptr() for window in self.windows)
         multicast = MULTICAST_ADDRESS if self.target.multicast else 0
-        return arguments.Seat(rank, addresses, multicast, ctypes.addressof(self.reports[rank]), 100)
+        return arguments.WindowView(
+            rank, addresses, multicast, ctypes.addressof(self.reports[rank]), 100
+        )
 
     def _operands(self, problem, rank):
         """The call, its result so far, and what a runner would be given."""

@@ -15,18 +15,18 @@ FROM_ONE_RANK = Case("token_all_gather", (1, 512), counts=(1, 0))
 
 PLANTED = {
     "a missing release": (
-        "core/lane.cuh",
+        "core/channel.cuh",
         ("announce<true>(&Control::entered", "announce<false>(&Control::entered"),
         [LONG],
     ),
     "a poll of only the first word": (
         "transport/mailbox.cuh",
-        ("return top_word(p) == kEmpty;", "return p.word[0] == kEmpty;"),
+        ("return top_word(p) == kSentinel;", "return p.word[0] == kSentinel;"),
         [SMALL],
     ),
     "a slot reused one call early": (
-        "core/lane.cuh",
-        ("is_behind(seen, last_step)", "is_behind(seen, last_step - kStep)"),
+        "core/channel.cuh",
+        ("is_behind(seen, last_epoch)", "is_behind(seen, last_epoch - kEpoch)"),
         [FROM_ONE_RANK] * 8,
     ),
     "an epoch that breaks on wrapping": (
@@ -35,13 +35,13 @@ PLANTED = {
         [FROM_ONE_RANK] * 8,
     ),
     "a staged push while the peer still reads": (
-        "core/lane.cuh",
-        ("await_peers(), ++meetings_;", "++meetings_;"),
+        "core/channel.cuh",
+        ("await_peers(), ++barriers_;", "++barriers_;"),
         [Case("all_to_all_single", (2, 1024))] * 6,
     ),
     "a staged sum in the place of its addend": (
         "kernels/staged.cuh",
-        ("lane.stage(j, rank, place", "lane.stage(j, 0, place"),
+        ("channel.stage(j, rank, place", "channel.stage(j, 0, place"),
         [Case("fused_all_reduce", (110, 4096))],
     ),
     "a store past the end": (
@@ -56,7 +56,7 @@ PLANTED = {
     ),
     "a signal before the last store": (
         "kernels/all_reduce.cuh",
-        ("    exchange(lane", "    launch_next_grid();\n    exchange(lane"),
+        ("    exchange(channel", "    launch_next_grid();\n    exchange(channel"),
         [SMALL],
     ),
     "a signal from the first warp to finish": (
@@ -66,7 +66,7 @@ PLANTED = {
     ),
     "an ordinary store to a multicast address": (
         "transport/multicast.cuh",
-        ("multicast_store(lane.mailbox", "store_relaxed(lane.mailbox"),
+        ("multicast_store(channel.mailbox", "store_relaxed(channel.mailbox"),
         [SMALL],
     ),
 }
@@ -122,11 +122,13 @@ def test_an_absent_rank_is_named_and_results_are_poisoned(algorithm, multicast):
     assert late.results[2].isnan().all()
 
 
-@pytest.mark.parametrize("tickets", [(2, 4), (1, 3), (1, 1)], ids=["eager", "graphs", "same mark"])
-def test_two_ops_in_flight_are_an_error_on_every_rank(tickets):
+@pytest.mark.parametrize(
+    "launch_ids", [(2, 4), (1, 3), (1, 1)], ids=["eager", "graphs", "same tag"]
+)
+def test_two_ops_in_flight_are_an_error_on_every_rank(launch_ids):
     for seed in range(24):
         sim = Simulator(2, seed, timeout=True)
-        both = [sim.queue(SMALL, stream=stream, ticket=tickets[stream]) for stream in (0, 1)]
+        both = [sim.queue(SMALL, stream=stream, launch_id=launch_ids[stream]) for stream in (0, 1)]
         sim.run(check=False)
         for rank, report in enumerate(sim.reports):
             if report.fault:
@@ -142,17 +144,17 @@ def test_two_ops_that_open_together_do_not_wait_for_the_deadline(algorithm):
     for seed in range(12):
         sim = Simulator(3, seed, timeout=True, sms=4)
         for stream in (0, 1):
-            sim.queue(Case("all_reduce", (9000,)), algorithm, stream=stream, ticket=1)
+            sim.queue(Case("all_reduce", (9000,)), algorithm, stream=stream, launch_id=1)
         sim.run(check=False)
         faults |= {report.fault & 0xFF for report in sim.reports}
     assert faults - {0} == {workspace.OVERLAP}
 
 
 def replay_in_orders(orders, seed, algorithm="one_shot"):
-    """The faults of ranks that each run launches with their own list of tickets."""
+    """The faults of ranks that each run launches with their own list of launch_ids."""
     sim = Simulator(len(orders), seed, timeout=True, wrap_at=[None, 0][seed % 2])
-    for tickets in zip(*orders, strict=True):
-        sim.queue(SMALL, algorithm, ticket=tickets)
+    for launch_ids in zip(*orders, strict=True):
+        sim.queue(SMALL, algorithm, launch_id=launch_ids)
     sim.run(check=False)
     return {report.fault & 0xFF for report in sim.reports}
 
@@ -179,7 +181,7 @@ def test_graphs_replayed_in_different_orders_are_an_error_on_every_rank(orders, 
         [(1, 2, 1, 4, 1, 6, 1), (2, 1, 4, 1, 1, 6, 1)],
         [(1, 7), (3, 5)],
     ],
-    ids=["one captured more", "one calls while the other replays", "tickets with equal sums"],
+    ids=["one captured more", "one calls while the other replays", "launch_ids with equal sums"],
 )
 def test_ranks_need_not_capture_alike(orders):
     for seed in range(12):

@@ -137,7 +137,7 @@ def test_messages_of_many_steps_with_one_block_resident(ranks):
     ]
     for case, algorithm in calls:
         plan = sim.queue(case, algorithm).plan
-        assert plan.rows > plan.blocks * plan.tiles_per_step, f"{case} takes one step"
+        assert plan.rows > plan.blocks * plan.tiles_per_epoch, f"{case} takes one step"
     sim.run()
 
 

@@ -1,6 +1,6 @@
-"""The lane and mailbox protocol of csrc/core and csrc/transport, in Triton.
+"""The channel and mailbox protocol of csrc/core and csrc/transport, in Triton.
 
-These kernels share a workspace with the CUDA ones, so counters, markers and faults mean the same.
+These kernels share a workspace with the CUDA ones, so counters, sentinels and faults mean the same.
 Everything is addressed in 32-bit words.
 """
 
@@ -9,12 +9,12 @@ import triton.language as tl
 
 from commkit.memory import workspace
 
-EMPTY, ESCAPE = tl.constexpr(-1), tl.constexpr(-2)
+SENTINEL, ESCAPE = tl.constexpr(-1), tl.constexpr(-2)
 THREADS = tl.constexpr(128)
-STEP, MARK = tl.constexpr(1 << 16), tl.constexpr((1 << 16) - 1)
+EPOCH, OWNER_TAG = tl.constexpr(1 << 16), tl.constexpr((1 << 16) - 1)
 TIMEOUT, OVERLAP = tl.constexpr(workspace.TIMEOUT), tl.constexpr(workspace.OVERLAP)
 # Words of a window's header, and of the host's report.
-FAULT, REPORTED, LAUNCHES, TICKET, MISSING = (tl.constexpr(word) for word in range(5))
+FAULT, REPORTED, LAUNCHES, LAUNCH_ID, MISSING = (tl.constexpr(word) for word in range(5))
 REPORT_OP, REPORT_SEQUENCE, REPORT_MISSING = (tl.constexpr(word) for word in (1, 2, 3))
 RELEASE = tl.constexpr("st.release.sys.global.b32")
 # The interpreter runs no PTX.
@@ -77,7 +77,7 @@ def after_poll(team: tl.tuple, wait: tl.tuple, late: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
-def await_step(
+def await_epoch(
     team: tl.tuple, target: tl.tensor, fault: tl.tensor, behind: tl.tensor, RANKS: tl.constexpr
 ) -> tl.tensor:
     control, ranks = team[0] + team[1], tl.arange(0, THREADS)
@@ -92,19 +92,21 @@ def await_step(
 def announce(
     team: tl.tuple,
     peers: tl.tensor,
-    step: tl.tensor,
+    epoch: tl.tensor,
     fault: tl.tensor,
     STORE: tl.constexpr,
     RANKS: tl.constexpr,
 ) -> None:
     window, control, rank, _ = team
     due = unless(fault, tl.arange(0, peers.shape[0]) < RANKS)
-    ptx_store(STORE, window + peers + control + 1 + rank, step + 0 * due.to(tl.int32), due)
+    ptx_store(STORE, window + peers + control + 1 + rank, epoch + 0 * due.to(tl.int32), due)
 
 
 @triton.jit
-def open_lane(team: tl.tuple, peers: tl.tensor, ticket: tl.tensor, RANKS: tl.constexpr) -> tl.tuple:
-    """The first step, and a fault word. One atomic claims the lane and reads all that matters."""
+def open_channel(
+    team: tl.tuple, peers: tl.tensor, launch_id: tl.tensor, RANKS: tl.constexpr
+) -> tl.tuple:
+    """The first epoch, and a fault word. One atomic claims the channel and reads its state."""
     window, control, rank, _ = team
     words, counts = tl.arange(0, 16), tl.program_id(0) == 0
     at = tl.where(words < 12, control + words, words - 12)
@@ -114,47 +116,49 @@ def open_lane(team: tl.tuple, peers: tl.tensor, ticket: tl.tensor, RANKS: tl.con
     seen = tl.atomic_or(window + at, (words == 0).to(tl.int32), wanted, "acquire", "sys")
 
     state, fault = pick(seen, words, 0), pick(seen, words, 12 + FAULT)
-    counts_ticket = counts & (ticket & 1 == 0)
-    overtook = counts_ticket & (ticket != pick(seen, words, 12 + TICKET) + 2)
-    fault = tl.where((fault == 0) & ((state & MARK != 0) | overtook), OVERLAP | rank << 8, fault)
+    counts_launch_id = counts & (launch_id & 1 == 0)
+    overtook = counts_launch_id & (launch_id != pick(seen, words, 12 + LAUNCH_ID) + 2)
+    fault = tl.where(
+        (fault == 0) & ((state & OWNER_TAG != 0) | overtook), OVERLAP | rank << 8, fault
+    )
     tl.store(window + LAUNCHES, pick(seen, words, 12 + LAUNCHES) + 1, counts)
-    tl.store(window + TICKET, ticket, counts_ticket)
+    tl.store(window + LAUNCH_ID, launch_id, counts_launch_id)
 
-    last = state - (state & MARK)
+    last = state - (state & OWNER_TAG)
     behind = tl.max(((words >= 1) & (words <= RANKS) & (seen - last < 0)).to(tl.int32), 0) > 0
-    fault = await_step(team, last, fault, behind, RANKS)
-    announce(team, peers, last + STEP, fault, "st.relaxed.sys.global.b32", RANKS)
-    return last + STEP, fault
+    fault = await_epoch(team, last, fault, behind, RANKS)
+    announce(team, peers, last + EPOCH, fault, "st.relaxed.sys.global.b32", RANKS)
+    return last + EPOCH, fault
 
 
 @triton.jit
 def advance(
-    team: tl.tuple, peers: tl.tensor, step: tl.tensor, fault: tl.tensor, RANKS: tl.constexpr
+    team: tl.tuple, peers: tl.tensor, epoch: tl.tensor, fault: tl.tensor, RANKS: tl.constexpr
 ) -> tl.tuple:
-    fault = await_step(team, step, fault, fault == 0, RANKS)
+    fault = await_epoch(team, epoch, fault, fault == 0, RANKS)
     tl.debug_barrier()
-    step = tl.where(fault == 0, step + STEP, step)
-    announce(team, peers, step, fault, RELEASE, RANKS)
-    return step, fault
+    epoch = tl.where(fault == 0, epoch + EPOCH, epoch)
+    announce(team, peers, epoch, fault, RELEASE, RANKS)
+    return epoch, fault
 
 
 @triton.jit
 def receive(team: tl.tuple, inbox: tl.tensor, due: tl.tensor, fault: tl.tensor) -> tl.tuple:
-    """The words where `due`, EMPTY if they never came, and a fault word."""
-    words = tl.full(inbox.shape, EMPTY, tl.int32)
+    """The words where `due`, SENTINEL if they never came, and a fault word."""
+    words = tl.full(inbox.shape, SENTINEL, tl.int32)
     waiting, wait = fault == 0, new_wait()
     while waiting:
         words = tl.load(inbox, due, other=0, volatile=True)
-        waiting, fault, wait = after_poll(team, wait, words == EMPTY)
-    tl.store(inbox, EMPTY, unless(fault, due))
+        waiting, fault, wait = after_poll(team, wait, words == SENTINEL)
+    tl.store(inbox, SENTINEL, unless(fault, due))
     return words, fault
 
 
 @triton.jit
-def close_lane(
+def close_channel(
     team: tl.tuple,
     peers: tl.tensor,
-    step: tl.tensor,
+    epoch: tl.tensor,
     fault: tl.tensor,
     report: tl.tensor,
     op: tl.tensor,
@@ -162,12 +166,12 @@ def close_lane(
 ) -> None:
     """After a barrier."""
     window, control, rank, _ = team
-    tl.store(window + control, step, fault == 0)
+    tl.store(window + control, epoch, fault == 0)
     if fault != 0:  # noqa: SIM102
         if tl.atomic_or(window + REPORTED, 1) == 0:
             ranks = tl.arange(0, peers.shape[0])
             others = (ranks < RANKS) & (ranks != rank)
-            lag = tl.atomic_or(window + control + 1 + ranks, 0, others, "acquire", "sys") - step
+            lag = tl.atomic_or(window + control + 1 + ranks, 0, others, "acquire", "sys") - epoch
             lag = tl.where(others, lag, 0)
             missing = tl.sum(tl.where((lag < 0) & (lag == tl.min(lag, 0)), 1 << ranks, 0), 0)
             told = tl.atomic_or(window + FAULT, 0, sem="acquire", scope="sys")

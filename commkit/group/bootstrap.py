@@ -23,7 +23,7 @@ def by_rank(values: Sequence[object], ranks: Sequence[int]) -> str:
     )
 
 
-class Meeting:
+class Bootstrap:
     """Rounds that all members take in the same order."""
 
     def __init__(

@@ -1,19 +1,20 @@
-// A lane joins block b of every rank. Blocks of one rank never wait for each other, so a kernel
-// advances however few of them are resident.
+// A channel connects block b of every rank. Blocks of one rank never wait for each other, so a
+// kernel advances however few of them are resident.
 //
-// A lane has two slots of mailboxes, used by alternate steps. Each rank announces the step that it
-// enters, which says that it has emptied all earlier ones. So step s may be written once all have
-// entered s - 1: old news by then, and no trip of its own.
+// A channel has two slots of mailboxes, used by alternate epochs. A rank announces each epoch that
+// it enters, which guarantees that it has reset its mailboxes of all earlier epochs. The slot of
+// epoch e may so be written once every rank has entered e - 1. Those announcements were sent an
+// epoch ago, so the check normally costs no trip.
 #pragma once
 #include "core/fault.cuh"
 #include "core/numbers.cuh"
-#include "core/trail.cuh"
+#include "core/order_hash.cuh"
 
 namespace commkit {
 
-// A lane's state is its last step, above the mark of the launch that is using it.
-constexpr u32 kStep = 1 << 16;
-constexpr u32 kMark = kStep - 1;
+// A channel's state is its last epoch, above the tag of the launch that is using it.
+constexpr u32 kEpoch = 1 << 16;
+constexpr u32 kOwnerTag = kEpoch - 1;
 
 DEVICE u32 around_ring(u32 from, u32 places) {
   return from + places < kRanks ? from + places : from + places - kRanks;
@@ -22,26 +23,26 @@ DEVICE u32 around_ring(u32 from, u32 places) {
 struct alignas(128) Control {
   u32 state;
   u32 entered[kRanks];  // written by each rank
-  u32 met[kRanks];
-  u64 trail[kRanks];
+  u32 arrived[kRanks];
+  u64 order_hash[kRanks];
 };
 
-class Lane {
+class Channel {
   static constexpr u32 kBoxBytes = kThreads * sizeof(Packet);
 
-  u32 step_ = 0;
-  u32 tiles_ = 0;   // used of this step; 0 until the lane is open
+  u32 epoch_ = 0;
+  u32 tiles_ = 0;   // used of this epoch; 0 until the channel is open
   u32 offset_ = 0;  // of this thread's first mailbox for the current tile
-  u32 meetings_ = 0;
+  u32 barriers_ = 0;
   bool has_counted_ = false;
-  u64 own_trail_ = 0, their_trail_ = 0;  // thread j of the first block follows rank_at(j)
+  u64 own_order_hash_ = 0, their_order_hash_ = 0;  // thread j of the first block follows rank_at(j)
 
  public:
   const Team& team;
   u32 fault = kNone;  // a thread with a fault sends nothing and receives poison
-  u32 unemptied = 0;  // a bit for each mailbox that is left for the kernel's end
+  u32 to_reset = 0;  // a bit for each mailbox that is reset at the kernel's end
 
-  DEVICE explicit Lane(const Team& team) : team(team) {}
+  DEVICE explicit Channel(const Team& team) : team(team) {}
 
   DEVICE u32 rank_at(u32 j) const { return around_ring(team.rank, j); }
 
@@ -53,7 +54,7 @@ class Lane {
   DEVICE void next_tile() {
     if (tiles_ == 0) {
       open();
-    } else if (tiles_ == team.tiles_per_step) {
+    } else if (tiles_ == team.tiles_per_epoch) {
       advance();
     } else {
       ++tiles_;
@@ -61,34 +62,34 @@ class Lane {
       return;
     }
     tiles_ = 1;
-    const u32 slot = block_index() * 2 + step_ / kStep % 2;
+    const u32 slot = block_index() * 2 + epoch_ / kEpoch % 2;
     offset_ = team.mailboxes + slot * team.slot_bytes + thread_index() * sizeof(Packet);
   }
 
-  // The staging pool has no markers. Each lane has a part for each rank, whatever the kernel.
+  // The staging pool has no sentinels. Each channel has a part for each rank, whatever the kernel.
   DEVICE Packet* stage(u32 j, u32 part, u32 box) const {
     constexpr u32 kWarpBytes = kWarp * sizeof(Packet);
-    const u32 lane_bytes = 2 * team.slot_bytes;
-    const u32 part_bytes = lane_bytes / (kRanks * kWarpBytes) * kWarpBytes;
-    const u32 at = team.mailboxes + block_index() * lane_bytes + part * part_bytes;
+    const u32 channel_bytes = 2 * team.slot_bytes;
+    const u32 part_bytes = channel_bytes / (kRanks * kWarpBytes) * kWarpBytes;
+    const u32 at = team.mailboxes + block_index() * channel_bytes + part * part_bytes;
     return reinterpret_cast<Packet*>(team.window[j] + (at + box * kBoxBytes)) + thread_index();
   }
 
   // A staged chunk has two barriers, and the second frees the parts that peers push to. A kernel
   // may leave out its last one; then the next waits here until all have ended that kernel.
   DEVICE void open_for_staging() {
-    count_meetings();
+    count_barriers();
     next_tile();
-    if (sync_block_any(meetings_ % 2)) await_peers(), ++meetings_;
+    if (sync_block_any(barriers_ % 2)) await_peers(), ++barriers_;
   }
 
-  // A barrier over the lane's blocks that orders all their accesses.
-  DEVICE void meet() {
-    count_meetings();
-    ++meetings_;
+  // A barrier over the channel's blocks that orders all their accesses.
+  DEVICE void barrier() {
+    count_barriers();
+    ++barriers_;
     share_fault();
-    announce<true>(&Control::met, meetings_);
-    await_in_block(control()->met, meetings_);
+    announce<true>(&Control::arrived, barriers_);
+    await_in_block(control()->arrived, barriers_);
   }
 
   DEVICE void share_fault() {
@@ -98,9 +99,9 @@ class Lane {
   // After a barrier, so that every warp has opened.
   DEVICE void close() {
     if (tiles_ == 0) return;
-    extend_trail();
-    store_relaxed(&control()->state, step_, thread_index() == 0 && !fault);
-    if (RARELY(fault)) report_fault(team, fault, control()->entered, step_);
+    extend_order_hash();
+    store_relaxed(&control()->state, epoch_, thread_index() == 0 && !fault);
+    if (RARELY(fault)) report_fault(team, fault, control()->entered, epoch_);
   }
 
  private:
@@ -108,67 +109,69 @@ class Lane {
     return reinterpret_cast<Control*>(team.window[j] + team.controls) + block_index();
   }
 
-  // Each warp opens the lane for itself, with one round trip to the cache, one vote and no barrier.
-  // The first thread also claims it, and the mark tells its claim from another launch's.
+  // Each warp opens the channel for itself: one round trip to the cache, one vote, no barrier.
+  // The first thread also claims it, and the tag tells its claim from another launch's.
   DEVICE void open() {
     Header* header = header_of(team);
     const bool leads = thread_index() == 0;
-    const u32 mark = mark_of(team.ticket);
-    const u32 claimed = atomic_or(&control()->state, mark, leads);
+    const u32 tag = owner_tag_of(team.launch_id);
+    const u32 claimed = atomic_or(&control()->state, tag, leads);
     const u32 looked = load_relaxed(&control()->state, !leads);
     Packet news = {};
     load_relaxed(news, reinterpret_cast<const Packet*>(header), true);
-    const bool counts = leads && block_index() == 0, counts_ticket = counts && is_eager(team.ticket);
-    const u32 foreign = leads ? kMark : kMark & ~mark;
+    const bool counts = leads && block_index() == 0;
+    const bool counts_launch_id = counts && is_eager(team.launch_id);
+    const u32 foreign = leads ? kOwnerTag : kOwnerTag & ~tag;
     const bool follows = block_index() == 0 && thread_index() < kRanks;
-    own_trail_ = load_relaxed(control()->trail + team.rank, follows);
-    their_trail_ = load_relaxed(control()->trail + rank_at(thread_index()), follows);
+    own_order_hash_ = load_relaxed(control()->order_hash + team.rank, follows);
+    their_order_hash_ = load_relaxed(control()->order_hash + rank_at(thread_index()), follows);
     const u32 seen = first_look(control()->entered);
 
-    const auto [told, reported, launches, ticket] = news.word;
-    const u32 state = claimed | looked, last_step = state & ~kMark;
-    const bool overtook = counts_ticket & (team.ticket != ticket + 2);
+    const auto [told, reported, launches, launch_id] = news.word;
+    const u32 state = claimed | looked, last_epoch = state & ~kOwnerTag;
+    const bool overtook = counts_launch_id & (team.launch_id != launch_id + 2);
     const bool overlaps = overtook | ((state & foreign) != 0);
-    step_ = last_step + kStep;
+    epoch_ = last_epoch + kEpoch;
     store_relaxed(&header->launches, launches + 1, counts);
-    store_relaxed(&header->ticket, team.ticket, counts_ticket);
-    if (RARELY(sync_warp_any(told | overlaps | is_behind(seen, last_step)) || kRanks > kWarp)) {
+    store_relaxed(&header->launch_id, team.launch_id, counts_launch_id);
+    if (RARELY(sync_warp_any(told | overlaps | is_behind(seen, last_epoch)) || kRanks > kWarp)) {
       fault = !told && overlaps ? found_here(team, kOverlap) : told;
       // At once: other warps may have missed the claim, and wait for data that is not theirs.
-      if (fault) report_fault(team, fault, control()->entered, step_);
-      await(control()->entered, last_step, seen);
+      if (fault) report_fault(team, fault, control()->entered, epoch_);
+      await(control()->entered, last_epoch, seen);
       if (sync_warp_any(fault != kNone) && !fault) fault = kSibling;
     }
-    announce<false>(&Control::entered, step_);  // the last kernel's end has released its stores
+    announce<false>(&Control::entered, epoch_);  // the last kernel's end has released its stores
   }
 
-  // Eight bits of the ticket and their complement, so that no mark holds all bits of another.
-  static DEVICE u32 mark_of(u32 ticket) { return (ticket & 0xFF) * 0x101 ^ 0xFF00; }
+  // Eight bits of the launch id and their complement, so that no tag holds all bits of another.
+  static DEVICE u32 owner_tag_of(u32 launch_id) { return (launch_id & 0xFF) * 0x101 ^ 0xFF00; }
 
-  DEVICE void count_meetings() {
-    if (!has_counted_) meetings_ = load_relaxed(control()->met + team.rank);
+  DEVICE void count_barriers() {
+    if (!has_counted_) barriers_ = load_relaxed(control()->arrived + team.rank);
     has_counted_ = true;
   }
 
-  // Until every rank has entered this step, and so has ended its last launch.
-  DEVICE void await_peers() { await_in_block(control()->entered, step_); }
+  // Until every rank has entered this epoch, and so has ended its last launch.
+  DEVICE void await_peers() { await_in_block(control()->entered, epoch_); }
 
   DEVICE void advance() {
     await_peers();
-    if (!fault) step_ += kStep;
-    announce<true>(&Control::entered, step_);
+    if (!fault) epoch_ += kEpoch;
+    announce<true>(&Control::entered, epoch_);
   }
 
   // The kernel's end waits for this, so the usual case has no branch.
-  DEVICE void extend_trail() {
+  DEVICE void extend_order_hash() {
     UNROLL for (u32 first = 0; first < kRanks; first += kThreads) {
       const u32 j = first + thread_index();
       const bool is_due = block_index() == 0 && j < kRanks && !fault;
-      const bool is_alike = first == 0 && their_trail_ == own_trail_;
-      u64* told = control(j < kRanks ? j : 0)->trail + team.rank;
-      store_relaxed(told, extended(own_trail_, team.ticket), is_due && is_alike);
+      const bool is_alike = first == 0 && their_order_hash_ == own_order_hash_;
+      u64* told = control(j < kRanks ? j : 0)->order_hash + team.rank;
+      store_relaxed(told, extended(own_order_hash_, team.launch_id), is_due && is_alike);
       if (RARELY(is_due && !is_alike)) {
-        fault = compare_trails(team, own_trail_, control()->trail + rank_at(j), told);
+        const u64* heard = control()->order_hash + rank_at(j);
+        fault = compare_order_hashes(team, own_order_hash_, heard, told);
       }
     }
   }
