@@ -22,12 +22,11 @@ from libraries import BUILDERS, Cell, Variant, starves_on_one_gpu, variants
 from report import print_report
 
 import commkit
+from commkit.cases import Case, Problem
 from commkit.cli.timing import time_graph
-from commkit.cli.workloads import call_for
 from commkit.cli.world import world_group
 from commkit.selection.router import router_of
 from commkit.testing import RankError, Ranks
-from commkit.testing.cases import Case, Problem
 
 MAIN_OPS = ("all_reduce", "all_reduce_rmsnorm")
 OPS = (
@@ -61,7 +60,7 @@ def case_of(cell: Cell) -> Case:
             "fused_parallel_qknorm", (cell.tokens, 8192 // cell.ranks), dtype, widths=widths
         )
     if cell.op.endswith("rmsnorm"):
-        moe = "reduce" if cell.op == "moe_rmsnorm" else None
+        moe = commkit.MoeReduce if cell.op == "moe_rmsnorm" else None
         return Case("fused_all_reduce", shape, dtype, moe=moe, experts=8)
     if cell.op == "all_gather":
         return Case(cell.op, (cell.tokens, cell.hidden // cell.ranks), dtype)
@@ -70,7 +69,9 @@ def case_of(cell: Cell) -> Case:
 
 @functools.lru_cache(maxsize=1)
 def problem_of(cell: Cell) -> Problem:
-    return Problem(case_of(cell), cell.ranks, "cuda")
+    problem = Problem(case_of(cell), cell.ranks, "cuda")
+    problem.in_place = True
+    return problem
 
 
 def prepare(library: str, variant: Variant, cell: Cell) -> str | None:
@@ -111,7 +112,7 @@ def measure() -> dict[str, Any]:
 
 
 def automatic_choice(cell: Cell) -> str:
-    return router_of(world_group()).choose(call_for(problem_of(cell)))[0].label
+    return router_of(world_group()).choose(problem_of(cell).call).label
 
 
 def describe() -> dict[str, str]:

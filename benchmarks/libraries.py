@@ -13,8 +13,9 @@ import torch.distributed as dist
 from torch import Tensor
 
 import commkit
-from commkit.fusion import MoeReduce
-from commkit.testing.cases import Problem
+from commkit import MoeReduce
+from commkit.cases import Problem
+from commkit.ops.qk_norm import q_and_k
 
 MAX_MESSAGE_BYTES = 2048 * 8192 * 2
 Run = Callable[[], Any]  # returns the sum, the norm, or the qkv tensor
@@ -98,12 +99,12 @@ def _early_group() -> Any:
 
 def _commkit_early(variant: Variant, cell: Cell, problem: Problem, rank: int) -> Run:
     group = _early_group()
-    return lambda: problem.run(rank, group, in_place=True)
+    return lambda: problem.run(rank, group)
 
 
 def _commkit(variant: Variant, cell: Cell, problem: Problem, rank: int) -> Run:
     backend = None if variant.algorithm == "auto" else variant.algorithm
-    return lambda: problem.run(rank, None, backend, in_place=True)
+    return lambda: problem.run(rank, None, backend)
 
 
 @functools.cache
@@ -196,7 +197,7 @@ def _sglang(variant: Variant, cell: Cell, problem: Problem, rank: int) -> Run:
         widths = (width * cell.ranks for width in problem.case.widths)
         module = sglang_module("get_fused_parallel_qknorm_module", *key, *widths)
         comm, _ = _sglang_communicator(blocks * module.get_max_occupancy(), 1 << 20)
-        operands = (*problem.q_and_k(x), *problem.weights[rank])
+        operands = (*q_and_k(problem, x), *problem.params[rank])
         return lambda: (module.fused_parallel_qknorm(comm, *operands, 1e-6), x)[1]
     comm, partials = _sglang_communicator(blocks, MAX_MESSAGE_BYTES)
     if cell.op == "all_reduce":

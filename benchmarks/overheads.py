@@ -16,11 +16,12 @@ from torch import Tensor
 
 import commkit
 from commkit.backends.ipc import IpcBackend
+from commkit.call import Call, Header
 from commkit.cli.timing import time_graph, time_in_turns
 from commkit.cli.world import hardware, world_group
 from commkit.group.group import Group
-from commkit.inspection import call_of
-from commkit.kernels import compiler, launcher
+from commkit.kernels import compiler, plans
+from commkit.kernels.launcher import launcher_of
 from commkit.kernels.plans import Plan
 from commkit.testing import Ranks
 
@@ -42,15 +43,17 @@ def host_us(*calls: Callable[[], object]) -> list[float]:
     return [statistics.median(times) for times in samples]
 
 
-def deadline_cost(plan: Plan, x: Tensor, group: Group) -> str:
+def deadline_cost(plan: Plan, call: Call, x: Tensor, group: Group) -> str:
     """Two loads of one kernel can differ by more than the deadline costs, so each has many.
 
     The control is the same comparison between two sets that both have the deadline.
     """
     workspace, out, runs = IpcBackend().workspace(group), torch.empty_like(x), {}
     for copy, is_bounded in enumerate((True, False, True) * COPIES):
-        kernel = replace(plan.kernel, extras=(("kBounded", is_bounded), ("kCopy", copy)))
-        run = launcher.runner(replace(plan, kernel=kernel), group, workspace)
+        *parts, own = plan.kernel.parts
+        own = Header(own.path, (("kBounded", is_bounded), ("kCopy", copy)))
+        kernel = replace(plan.kernel, parts=(*parts, own))
+        run = launcher_of(group).runner(replace(plan, kernel=kernel), call, workspace)
         runs[str(copy)] = partial(run, x, out)
     medians = [statistics.median(rounds) for rounds in time_in_turns(runs, ROUNDS).values()]
     bounded, unbounded, control = medians[0::3], medians[1::3], medians[2::3]
@@ -65,6 +68,32 @@ def deadline_cost(plan: Plan, x: Tensor, group: Group) -> str:
     )
 
 
+def unseen_us(group: Group) -> str:
+    """The host time of calls whose sizes are all new, after `prepare`: the median of 200."""
+    norm = commkit.FusionOp.RESIDUAL_RMS_NORM
+    fusions, ranks = [commkit.FusionParams(norm)], group.size
+    commkit.prepare(max_tokens=512, hidden_size=HIDDEN, dtype=torch.bfloat16, fusions=fusions)
+    rows = torch.randn(512, HIDDEN, dtype=torch.bfloat16, device="cuda")
+    samples: dict[str, list[float]] = {
+        "all_reduce": [],
+        "token_reduce_scatter": [],
+        "fused norm": [],
+    }
+    for tokens in range(100, 300):
+        x, counts = rows[:tokens], [tokens - ranks + 1] + [1] * (ranks - 1)
+        params = commkit.FusionParams(norm, residual=x, norm_weight=x[0])
+        calls = (
+            partial(commkit.all_reduce, x),
+            partial(commkit.token_reduce_scatter, x, None, counts),
+            partial(commkit.fused_all_reduce, x, group.rank, None, None, params),
+        )
+        for call, times in zip(calls, samples.values(), strict=True):
+            start = time.perf_counter()
+            call()
+            times.append((time.perf_counter() - start) * 1e6)
+    return ", ".join(f"{name} {statistics.median(us):.1f} us" for name, us in samples.items())
+
+
 def measure() -> list[str]:
     group = world_group()
     x = torch.randn(1, HIDDEN, dtype=torch.bfloat16, device="cuda")
@@ -72,9 +101,9 @@ def measure() -> list[str]:
     fused = partial(commkit.fused_all_reduce, x, group.rank, None, None, params)
     ours, neg, norm = host_us(partial(commkit.all_reduce, x), partial(torch.neg, x), fused)
 
-    call = call_of("all_reduce", (1, HIDDEN), x.dtype, group.rank, group.size)
-    plan = IpcBackend().plan(call, "one_shot", group)
-    deadline = deadline_cost(plan, x, group)
+    call = Call("all_reduce", x.dtype, group.size, 1, HIDDEN)
+    plan = plans.plan(call, "one_shot", launcher_of(group).target)
+    deadline = deadline_cost(plan, call, x, group)
 
     start = time.perf_counter()
     unseen = f"{plan.kernel.source}__device__ long unseen = {time.time_ns()};"  # NVRTC caches too
@@ -86,6 +115,7 @@ def measure() -> list[str]:
     return [
         hardware(),
         f"  host time: all_reduce {ours:.1f} us, torch.neg {neg:.1f} us, fused norm {norm:.1f} us",
+        f"  with sizes not seen before: {unseen_us(group)}",
         f"  one token: {deadline}",
         f"  compiling that kernel: {seconds:.2f} s",
         f"  memory floor, every rank copying 2048 tokens: {copy_us:.1f} us",

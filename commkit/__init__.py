@@ -3,37 +3,29 @@
 from torch.distributed import ReduceOp
 
 from commkit import reference
-from commkit.auto import get_global_backend
-from commkit.backends.base import CommBackend
+from commkit.backends.base import CommBackend, get_global_backend
 from commkit.errors import CommError, CommTimeoutError, ConfigError, MismatchError, UnsupportedError
-from commkit.fusion import (
-    NVFP4,
-    FP8PerGroup,
-    FP8PerToken,
-    FP8Static,
-    FusedOutput,
-    FusionOp,
-    FusionParams,
-    MoeFinalize,
-    MoeReduce,
-    ScaleLayout,
-)
+from commkit.fusions.params import FusedOutput, FusionOp, FusionParams
+from commkit.fusions.quantisers import NVFP4, FP8PerGroup, FP8PerToken, FP8Static, ScaleLayout
+from commkit.fusions.sources import MoeFinalize, MoeReduce
+from commkit.group.group import Group
 from commkit.inspection import available_backends, explain
-from commkit.lifetime import empty, memory_usage, prepare, resume, shutdown, suspend, synchronize
-from commkit.ops import (
-    all_gather,
-    all_gather_into_tensor,
-    all_reduce,
-    all_to_all_single,
-    fused_all_gather,
-    fused_all_reduce,
-    fused_parallel_qknorm,
-    fused_reduce_scatter,
-    reduce_scatter,
-    token_all_gather,
-    token_reduce_scatter,
+from commkit.lifetime import (
+    empty,
+    memory_usage,
+    prepare,
+    register_backend,
+    resume,
+    shutdown,
+    suspend,
+    synchronize,
 )
-from commkit.selection.registry import register_backend
+from commkit.ops.all_gather import all_gather, all_gather_into_tensor, token_all_gather
+from commkit.ops.all_reduce import all_reduce
+from commkit.ops.all_to_all import all_to_all_single
+from commkit.ops.fused import fused_all_gather, fused_all_reduce, fused_reduce_scatter
+from commkit.ops.qk_norm import fused_parallel_qknorm
+from commkit.ops.reduce_scatter import reduce_scatter, token_reduce_scatter
 from commkit.version import __version__
 
 __all__ = [
@@ -48,6 +40,7 @@ __all__ = [
     "FusedOutput",
     "FusionOp",
     "FusionParams",
+    "Group",
     "MismatchError",
     "MoeFinalize",
     "MoeReduce",

@@ -1,79 +1,91 @@
-"""A call as all ranks see it alike. Routes and launch plans are functions of this alone."""
+"""A call as all ranks see it alike, and its size class, which decides its route and kernel."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
-from enum import Enum
-from typing import Any
+import math
+from collections.abc import Callable, Iterator
+from functools import lru_cache
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
-from torch import Tensor
 
-from commkit.fusion import FusedOutput, FusionOp, FusionParams, ScaleLayout
+if TYPE_CHECKING:
+    from commkit.fusions.epilogues import Epilogue
+    from commkit.ops.base import Op
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
-NVFP4_BLOCK = 16
-SCALE_TILE_ROWS = {
-    ScaleLayout.LINEAR: 1,
-    ScaleLayout.SWIZZLED_128x4: 128,
-    ScaleLayout.SWIZZLED_8x4: 8,
-}
+PACKET_BYTES = 16
+OPS: dict[str, "Op"] = {}  # by the name of the public function; each Op adds itself
 
-# Runners take contiguous, 16-byte aligned tensors, and fill the outputs that they are given.
-PlainRunner = Callable[[Tensor, Tensor], None]
-FusedRunner = Callable[[Tensor | None, FusionParams, FusedOutput], None]
-QkNormRunner = Callable[[Tensor, Tensor, Tensor, Tensor, float], None]
-Runner = Callable[..., Any]  # whichever of the three fits the call
+Shape = tuple[int, ...]
+# Takes the op's operands, contiguous and 16-byte aligned, and fills the outputs among them.
+Runner = Callable[..., object]
 
 
-class Kind(Enum):
-    REDUCE = "reduce"
-    SCATTER = "scatter"
-    GATHER = "gather"
-    ALL_TO_ALL = "all_to_all"
-    QK_NORM = "qk_norm"
+class Place(NamedTuple):
+    rank: int
+    size: int
 
 
-@dataclass(frozen=True)
-class QuantSpec:
-    name: str  # of its header in csrc/quant
-    group_size: int = 0
-    power_of_two: bool = False
-    column_major: bool = False
-    scale_rows: int = 1
+class Layout(NamedTuple):
+    """Of a result."""
+
+    shape: Shape
+    dtype: torch.dtype
+    column_major: bool = False  # of a matrix, with each column padded to four elements
+
+    @property
+    def strides(self) -> Shape:
+        if self.column_major:
+            return 1, round_up(self.shape[0], 4)
+        strides = [1]
+        for size in self.shape[:0:-1]:
+            strides.append(strides[-1] * size)
+        return tuple(strides[::-1]) if self.shape else ()
 
 
-@dataclass(frozen=True)
-class MoeSpec:
-    name: str  # of its header in csrc/source
-    weight_dtype: torch.dtype
-    index_dtype: torch.dtype = torch.int32
+class Header(NamedTuple):
+    """A part of a kernel: a file of csrc/ and the constants that it asks for."""
+
+    path: str
+    constants: tuple[tuple[str, int | torch.dtype], ...] = ()
+    refusal: str | None = None  # why the file cannot serve these constants
 
 
-@dataclass(frozen=True)
-class FusionSpec:
+NO_SOURCE, NO_QUANTISER = Header("source/load"), Header("quant/none")
+
+
+class Fusion(NamedTuple):
     """What of FusionParams decides the kernel."""
 
-    op: FusionOp
-    quant: QuantSpec | None = None
-    moe: MoeSpec | None = None
-    sharded: bool = False
+    source: Header
+    epilogue: "Epilogue"
+    quantiser: Header
+    sharded: bool = False  # each rank norms its own rows between the two halves
     keep_reduced: bool = False
 
 
-@dataclass(frozen=True)
-class Call:
-    op: str  # the public function
-    kind: Kind
+class Call(NamedTuple):
+    op: str
     dtype: torch.dtype
+    ranks: int
     rows: int  # of the whole matrix: what a scatter takes and a gather returns
     columns: int
     counts: tuple[int, ...] = ()  # the rows that each rank owns
-    dim: int = 0
     run: int = 0  # a gather along an inner dimension interleaves runs of this length
-    widths: tuple[int, ...] = ()  # of the two norms, where there are two
+    widths: tuple[int, ...] = ()  # of a row's parts, where it has several
     reduce_op: str = "SUM"
-    fusion: FusionSpec | None = None
-    direct: bool = False  # both tensors come from commkit.empty
+    fusion: Fusion | None = None
+    direct: bool = False  # the tensors come from commkit.empty
+    # No route or kernel depends on these two.
+    detail: int = 0  # the op's own argument, such as a dimension or a root
+    early_signal: bool | None = None
+
+    @property
+    def operation(self) -> "Op":
+        return OPS[self.op]
+
+    @property
+    def adds(self) -> bool:
+        return OPS[self.op].adds
 
     @property
     def numel(self) -> int:
@@ -81,28 +93,35 @@ class Call:
 
     @property
     def nbytes(self) -> int:
-        return self.numel * self.dtype.itemsize
+        return self.rows * self.columns * self.dtype.itemsize
 
     @property
-    def adds(self) -> bool:
-        return self.kind not in (Kind.GATHER, Kind.ALL_TO_ALL)
+    def pack(self) -> int:
+        """The elements of a packet."""
+        return PACKET_BYTES // self.dtype.itemsize
 
     @property
     def is_even(self) -> bool:
         return len(set(self.counts)) <= 1
 
+    @property
+    def is_ragged(self) -> bool:
+        """Whether something that a kernel treats as a unit ends inside a packet."""
+        rows = 1 if OPS[self.op].needs_rows else math.gcd(self.rows, *self.counts)
+        return bool(math.gcd(rows * self.columns, self.run, *self.widths) % self.pack)
+
     def sizes(self) -> list[int]:
         """The elements that each rank owns."""
         return [count * self.columns for count in self.counts]
 
-    def plain(self, kind: Kind) -> "Call":
-        """The collective of that kind on the same matrix, without a fusion."""
-        op = {Kind.REDUCE: "all_reduce", Kind.SCATTER: "token_reduce_scatter"}
-        return replace(self, op=op.get(kind, "token_all_gather"), kind=kind, fusion=None, widths=())
+    def part(self, op: str, **changes: object) -> "Call":
+        """A plain op on the same matrix, for a composition."""
+        plain = Call(op, self.dtype, self.ranks, self.rows, self.columns, self.counts)
+        return plain._replace(**changes)  # type: ignore[arg-type]
 
 
 def split_evenly(rows: int, ranks: int) -> tuple[int, ...]:
-    return tuple((rows + ranks - 1 - rank) // ranks for rank in range(ranks))
+    return tuple([(rows + ranks - 1 - rank) // ranks for rank in range(ranks)])
 
 
 def ceil_div(a: int, b: int) -> int:
@@ -111,3 +130,47 @@ def ceil_div(a: int, b: int) -> int:
 
 def round_up(a: int, b: int) -> int:
     return ceil_div(a, b) * b
+
+
+def _class_of(size: int) -> int:
+    """Rounds up to three significant bits: four classes for each doubling."""
+    return round_up(size, 1 << max(0, size.bit_length() - 3))
+
+
+def _length(call: Call, rows: int) -> int:
+    """In rows if the op needs them, and otherwise in packets."""
+    return rows if OPS[call.op].needs_rows else ceil_div(rows * call.columns, call.pack)
+
+
+def _largest(call: Call, length: int, owners: int, ragged: bool) -> Call:
+    """The call in which `owners` ranks have shards of `length`, and the others none."""
+    columns, run = call.columns, 0
+    if not OPS[call.op].needs_rows:
+        length, columns = max(0, length * call.pack - ragged), 1
+        run = call.run and length
+    counts = (length,) * owners + (0,) * (call.ranks - owners) if call.counts else ()
+    return Call(call.op, call.dtype, call.ranks, length * owners, columns, counts, run, *call[7:11])
+
+
+@lru_cache(256)
+def size_class(call: Call) -> Call:
+    """The largest call of the same class. Its route and its kernel serve the whole class."""
+    longest = max(call.counts, default=call.rows)
+    owners = min(call.ranks, 1 << (ceil_div(call.rows, longest or 1) - 1).bit_length())
+    length = _class_of(_length(call, longest))
+    return _largest(call, length, owners if call.counts else 1, call.is_ragged)
+
+
+def size_classes_up_to(call: Call) -> Iterator[Call]:
+    """The class of every call like this one with at most as many rows, however they are split."""
+    uneven = bool(call.counts) and call.operation.takes_uneven_rows
+    most = _class_of(_length(call, call.rows if uneven else max(call.counts, default=call.rows)))
+    spreads = {min(call.ranks, 1 << n) for n in range(call.ranks.bit_length() + 1)}
+    may_be_ragged = math.gcd(call.columns, call.run) % call.pack and not call.operation.needs_rows
+    for owners in sorted(spreads) if uneven else [len(call.counts) or 1]:
+        length = 1
+        # Rounding makes a class less than three times as large as a call in it.
+        while length <= most and not (uneven and length * owners > 3 * most):
+            for ragged in (False, True) if may_be_ragged else (False,):
+                yield _largest(call, length, owners, ragged)
+            length = _class_of(length + 1)

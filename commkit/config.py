@@ -9,23 +9,11 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
+from commkit.call import OPS
 from commkit.errors import ConfigError
 
 log = logging.getLogger("commkit")
 
-OPS = (
-    "all_reduce",
-    "all_gather",
-    "all_gather_into_tensor",
-    "reduce_scatter",
-    "all_to_all_single",
-    "token_all_gather",
-    "token_reduce_scatter",
-    "fused_all_reduce",
-    "fused_reduce_scatter",
-    "fused_all_gather",
-    "fused_parallel_qknorm",
-)
 MIN_WORKSPACE_MB, MAX_WORKSPACE_MB = 8, 2048
 MAX_TIMEOUT = 1_000_000
 
@@ -109,7 +97,10 @@ class _Environment:
 
     def path(self, name: str) -> Path | None:
         text = self.text(name)
-        return Path(text).expanduser() if text else None
+        try:
+            return Path(text).expanduser() if text else None
+        except RuntimeError:
+            raise self._bad(name, "a path whose ~ names a user of this host") from None
 
     def warn_of_unknown_names(self) -> None:
         for name in os.environ.keys() - set(self.known) - _warned_names:

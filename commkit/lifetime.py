@@ -6,23 +6,47 @@ from collections.abc import Sequence
 
 import torch
 
-from commkit.api import examples, routes, traced
-from commkit.api.describe import check_shape, whole_number
+from commkit.backends.base import CommBackend
 from commkit.backends.windowed import why_no_peer_memory
-from commkit.call import Call
-from commkit.fusion import FusionParams
-from commkit.group.group import refuse_during_capture
+from commkit.call import OPS, Call
+from commkit.checks import check_dtype, check_shape, whole_number
+from commkit.dispatch import eager
+from commkit.fusions.params import FusionParams
+from commkit.group.group import Group, refuse_during_capture
 from commkit.group.membership import (
     GroupLike,
     abandon_all,
     close_groups,
     identify,
-    join,
     live_groups,
     resolve_device,
+    with_group,
 )
 from commkit.memory.heap import Heap
+from commkit.selection import registry
 from commkit.selection.router import router_of
+
+
+def register_backend(name: str, cls: type[CommBackend]) -> None:
+    """Makes `cls()` available as `name`. Call it on every rank."""
+    registry.add(registry.providers(), name, cls)
+    eager.routes.clear()
+
+
+def largest_calls(
+    tokens: int, hidden: int, dtype: torch.dtype, ranks: int, fusions: Sequence[FusionParams]
+) -> list[Call]:
+    """What `prepare` and `commkit build` cover, with all smaller size classes."""
+    workloads = [(op, op.workload(tokens, hidden, dtype, ranks)) for op in OPS.values()]
+    return [call for op, case in workloads for call in op.prepared(case, ranks, fusions)]
+
+
+def prepare_calls(group: GroupLike, device: torch.device, calls: Sequence[Call]) -> None:
+    def work(live: Group) -> None:
+        router_of(live).prepare(calls)
+        live.bootstrap.exchange("the end of prepare")
+
+    with_group(identify(group), device, work)
 
 
 def prepare(
@@ -42,29 +66,11 @@ def prepare(
     for name, value in (("max_tokens", max_tokens), ("hidden_size", hidden_size)):
         if value < 1:
             raise ValueError(f"{name} must be positive, not {value}")
-    if not isinstance(dtype, torch.dtype):
-        raise TypeError(f"dtype must be a torch.dtype, not {dtype!r}")
+    check_dtype(dtype)
     if not isinstance(fusions, Sequence) or not all(isinstance(f, FusionParams) for f in fusions):
         raise TypeError("fusions must be a list or a tuple of FusionParams")
-    member = identify(group)
-
-    def calls_on(tokens: int) -> list[Call]:
-        sizes = (tokens, hidden_size, dtype, len(member.ranks))
-        fused = [examples.fused_call(op, f, *sizes) for f in fusions for op in examples.ops_with(f)]
-        return examples.plain_calls(*sizes) + fused
-
-    calls_on(max_tokens)  # a bad example raises before anything is sent
-    live = join(member, resolve_device())
-    live.require_healthy()
-    router, last_tokens, last_labels = router_of(live), 0, list[str]()
-    for tokens in examples.token_steps(max_tokens):
-        labels = [router.choose(call)[0].label for call in calls_on(tokens)]
-        # Next to a change of route, a kernel may serve very few counts.
-        for count in range(tokens if labels == last_labels else last_tokens + 1, tokens + 1):
-            for call in calls_on(count):
-                router.bind(call)
-        last_tokens, last_labels = tokens, labels
-    live.bootstrap.exchange("the end of prepare")
+    calls = largest_calls(max_tokens, hidden_size, dtype, identify(group).place.size, fusions)
+    prepare_calls(group, resolve_device(), calls)
 
 
 def empty(shape: Sequence[int] | int, dtype: torch.dtype, group: GroupLike = None) -> torch.Tensor:
@@ -73,16 +79,18 @@ def empty(shape: Sequence[int] | int, dtype: torch.dtype, group: GroupLike = Non
     Where they cannot, on the CPU or across hosts, it is an ordinary tensor.
     """
     sizes = check_shape(shape)
-    if not isinstance(dtype, torch.dtype):
-        raise TypeError(f"dtype must be a torch.dtype, not {dtype!r}")
-    live = join(identify(group), resolve_device())
-    live.require_healthy()
-    refuse_during_capture(live.device, "allocate")
-    live.agree("commkit.empty", {"shape": list(sizes), "dtype": str(dtype)})
-    nbytes = math.prod(sizes) * dtype.itemsize
-    if not nbytes or why_no_peer_memory(live) or not router_of(live).set_up("ipc"):
-        return torch.empty(sizes, dtype=dtype, device=live.device)
-    return live.resource(Heap, lambda: Heap(live)).allocate(nbytes).view(dtype).view(sizes)
+    check_dtype(dtype)
+
+    def allocate(live: Group) -> torch.Tensor:
+        refuse_during_capture(live.device, "allocate")
+        live.agree("commkit.empty", {"shape": list(sizes), "dtype": str(dtype)})
+        nbytes = math.prod(sizes) * dtype.itemsize
+        if not nbytes or why_no_peer_memory(live) or not router_of(live).set_up("ipc"):
+            return torch.empty(sizes, dtype=dtype, device=live.device)
+        tensor, live.in_use = live.resource(Heap, lambda: Heap(live)).allocate(nbytes), True
+        return tensor.view(dtype).view(sizes)
+
+    return with_group(identify(group), resolve_device(), allocate)
 
 
 def memory_usage(group: GroupLike = None) -> int:
@@ -110,15 +118,9 @@ def resume() -> None:
         live.resume()
 
 
-def shutdown() -> None:
-    """Frees everything, without waiting for any peer. A later call starts afresh."""
-    routes.forget_routes()
-    close_groups()
+def shutdown(group: GroupLike = None) -> None:
+    """Frees what commkit holds for `group`, or for all, without waiting for any peer."""
+    close_groups(group)
 
 
-@atexit.register
-def _before_exit() -> None:
-    """A ProcessGroup that the program has destroyed keeps its threads while we refer to it."""
-    routes.forget_routes()
-    traced.forget_objects()
-    abandon_all()
+atexit.register(abandon_all)

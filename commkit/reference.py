@@ -1,18 +1,20 @@
 """Every op defined in plain torch, on a list of all ranks' inputs.
 
 An op whose result is the same on all ranks returns it once; the others return a list by rank.
+This module shares no arithmetic with the code that it checks: of commkit it uses only the fields of
+the records that callers pass.
 """
 
-from collections.abc import Sequence
+import functools
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.distributed import ReduceOp
 
-from commkit import numerics
-from commkit.call import split_evenly
-from commkit.fusion import FusedOutput, FusionOp, FusionParams
-from commkit.numerics import quantise
+from commkit.fusions.params import FusedOutput, FusionOp, FusionParams
 
 __all__ = [
     "all_gather",
@@ -29,9 +31,30 @@ __all__ = [
     "token_reduce_scatter",
 ]
 
+Quantised = tuple[Tensor, Tensor | None]
+_BITWISE = {"BAND": operator.and_, "BOR": operator.or_, "BXOR": operator.xor}
+_ARITHMETIC = {"SUM": operator.add, "AVG": operator.add, "PRODUCT": operator.mul}
+_ORDERS = {"MIN": torch.minimum, "MAX": torch.maximum}
+
 
 def all_reduce(inputs: Sequence[Tensor], op: ReduceOp.RedOpType = ReduceOp.SUM) -> Tensor:
-    return numerics.reduce_in_order(inputs, op.name)
+    dtype, combine = inputs[0].dtype, (_BITWISE | _ARITHMETIC | _ORDERS)[op.name]
+    terms, is_whole = (
+        [x.detach() for x in inputs],
+        not (dtype.is_floating_point or dtype.is_complex),
+    )
+    if dtype in (torch.uint16, torch.uint32, torch.uint64):  # torch has no arithmetic on these
+        shift = -(2**63) if op.name in _ORDERS else 0
+        wide = [(x.view(torch.int64) if x.itemsize == 8 else x.long()) + shift for x in terms]
+        total = functools.reduce(combine, wide) + shift
+        return total.view(dtype) if dtype.itemsize == 8 else (total % 256**dtype.itemsize).to(dtype)
+    if dtype.is_floating_point and dtype != torch.float64:
+        terms = [x.float() for x in terms]
+    start = [torch.zeros_like(terms[0])] if combine is operator.add else []
+    total = functools.reduce(combine, start + terms)
+    if op.name == "AVG":
+        total = torch.div(total, len(terms), rounding_mode="trunc" if is_whole else None)
+    return total.to(dtype, copy=True)
 
 
 def all_gather(inputs: Sequence[Tensor], dim: int = -1) -> Tensor:
@@ -53,7 +76,7 @@ def token_reduce_scatter(
 
 
 def reduce_scatter(inputs: Sequence[Tensor]) -> list[Tensor]:
-    return token_reduce_scatter(inputs, split_evenly(len(inputs[0]), len(inputs)))
+    return list(all_reduce(inputs).tensor_split(len(inputs)))
 
 
 def all_to_all_single(inputs: Sequence[Tensor]) -> list[Tensor]:
@@ -61,16 +84,51 @@ def all_to_all_single(inputs: Sequence[Tensor]) -> list[Tensor]:
     return [torch.cat(received) for received in zip(*parts, strict=True)]
 
 
+def _rms_norm(x: Tensor, weight: Tensor, eps: float, bias: float) -> Tensor:
+    mean_square = torch.einsum("...h,...h->...", x.double(), x.double()) / x.shape[-1]
+    factor = (1 / (mean_square + eps).sqrt()).float().unsqueeze(-1)
+    return (x.float() * factor * (weight.float() + bias)).to(x.dtype)
+
+
+def _moe_reduce(moe: Any) -> Tensor:
+    products = moe.scales.float().unsqueeze(-1) * moe.expert_outputs.float()
+    return sum(products, products.new_zeros(products.shape[1:]))
+
+
+def _moe_finalize(moe: Any) -> Tensor:
+    """Two more rows stand for a skipped index and for a bad one."""
+    rows, (count, hidden) = moe.expert_rows.float(), moe.expert_rows.shape
+    table = torch.cat([rows, rows.new_full((1, hidden), torch.nan), rows.new_zeros((1, hidden))])
+    indices = moe.indices.long().masked_fill((moe.indices < -1) | (moe.indices >= count), count)
+    weights = moe.weights.float().masked_fill(indices == -1, 0)
+    products = (weights[:, k, None] * table[indices[:, k]] for k in range(indices.shape[1]))
+    return sum(products, rows.new_zeros((len(indices), hidden))) * moe.routed_scale
+
+
+def _with_experts(moe: Any, shared: Tensor | None) -> Tensor:
+    total = _by_class(moe, {"MoeReduce": _moe_reduce, "MoeFinalize": _moe_finalize})(moe)
+    like = next(iter(vars(moe).values()))
+    return (total if shared is None else total + shared.float()).to(like.dtype)
+
+
+def _by_class(value: object, table: dict[str, Callable[..., Any]]) -> Callable[..., Any]:
+    for cls in type(value).__mro__:
+        if cls.__name__ in table:
+            return table[cls.__name__]
+    raise TypeError(f"expected one of {', '.join(table)}, not {value!r}")
+
+
 def _reduced(inputs: Sequence[Tensor | None], params: Sequence[FusionParams]) -> Tensor:
     pairs = zip(inputs, params, strict=True)
-    terms = [numerics.combine_experts(p.moe, x) if p.moe else x for x, p in pairs]
+    terms = [_with_experts(p.moe, x) if p.moe else x for x, p in pairs]
     return all_reduce([term for term in terms if term is not None])
 
 
 def _residual_norm(reduced: Tensor, p: FusionParams, add_in: Tensor | None) -> FusedOutput:
     assert p.norm_weight is not None
-    residual = numerics.add_residual(reduced, add_in, p.residual)
-    norm = numerics.rms_norm(residual, p.norm_weight, p.eps, p.weight_bias)
+    terms = [x.detach().float() for x in (reduced, add_in, p.residual) if x is not None]
+    residual = functools.reduce(operator.add, terms).to(reduced.dtype)
+    norm = _rms_norm(residual, p.norm_weight, p.eps, p.weight_bias)
     return FusedOutput(norm, residual, reduced)
 
 
@@ -123,8 +181,8 @@ def fused_all_gather(
     def on_rank(p: FusionParams) -> FusedOutput:
         assert p.norm_weight is not None and p.norm_weight_2 is not None
         q, kv = len(p.norm_weight), len(p.norm_weight_2)
-        norm = numerics.rms_norm(rows[:, :q], p.norm_weight, p.eps, p.weight_bias)
-        norm_2 = numerics.rms_norm(rows[:, q : q + kv], p.norm_weight_2, p.eps_2, p.weight_bias)
+        norm = _rms_norm(rows[:, :q], p.norm_weight, p.eps, p.weight_bias)
+        norm_2 = _rms_norm(rows[:, q : q + kv], p.norm_weight_2, p.eps_2, p.weight_bias)
         return _kept(FusedOutput(norm, gathered=rows, norm_2=norm_2), p)
 
     return [on_rank(p) for p in params]
@@ -138,7 +196,94 @@ def fused_parallel_qknorm(
     eps: float = 1e-6,
 ) -> list[tuple[Tensor, Tensor]]:
     def normed(parts: Sequence[Tensor], weights: Sequence[Tensor]) -> tuple[Tensor, ...]:
-        whole = numerics.rms_norm(torch.cat(list(parts), -1), torch.cat(list(weights)), eps, 0.0)
+        whole = _rms_norm(torch.cat(list(parts), -1), torch.cat(list(weights)), eps, 0.0)
         return whole.tensor_split(len(parts), -1)
 
     return list(zip(normed(q, q_weight), normed(k, k_weight), strict=True))
+
+
+def _nearest(x: Tensor, magnitudes: Tensor, sign_bit: int) -> Tensor:
+    """The code of the nearest magnitude, the even one at a tie. NaN gets all bits but the sign."""
+    halfway = ((magnitudes[:-1] + magnitudes[1:]) / 2).to(x.device)
+    low, high = (torch.bucketize(x.abs().contiguous(), halfway, right=r) for r in (False, True))
+    codes = torch.where(low % 2 == 0, low, high) + sign_bit * x.signbit()
+    return codes.masked_fill(x.isnan(), sign_bit - 1).to(torch.uint8)
+
+
+def _e4m3(x: Tensor) -> Tensor:
+    finite = torch.arange(127, dtype=torch.uint8, device="cpu").view(torch.float8_e4m3fn).float()
+    return _nearest(x, finite, 128).view(torch.float8_e4m3fn)
+
+
+def _over(x: Tensor | float, divisor: Tensor | float, like: Tensor) -> Tensor:
+    """A correctly rounded fp32 quotient on any device: fp64 has over twice the precision."""
+    a, b = (torch.as_tensor(v, dtype=torch.float32, device=like.device) for v in (x, divisor))
+    return (a.double() / b.double()).float()
+
+
+def _amax(x: Tensor, block: int) -> Tensor:
+    return x.abs().reshape(len(x), x.shape[1] // block, block).max(-1).values
+
+
+def _fp8_static(x: Tensor, quantiser: Any) -> Quantised:
+    return _e4m3(x * _over(1.0, quantiser.scale, x).reshape(())), None
+
+
+def _fp8_scaled(x: Tensor, scale: Tensor) -> Quantised:
+    return _e4m3(x / scale.repeat_interleave(x.shape[1] // scale.shape[1], 1)), scale
+
+
+def _fp8_per_token(x: Tensor, quantiser: Any) -> Quantised:
+    return _fp8_scaled(x, _over(_amax(x, x.shape[1]), 448.0, x).clamp_min(1 / (448 * 512)))
+
+
+def _ceil_log2(x: Tensor) -> Tensor:
+    mantissa, exponent = torch.frexp(x.double())
+    return exponent - (mantissa == 0.5).int()
+
+
+def _fp8_per_group(x: Tensor, quantiser: Any) -> Quantised:
+    scale = _over(_amax(x, quantiser.group_size), 448.0, x).clamp_min(1e-10)
+    if quantiser.power_of_two:
+        scale = torch.where(scale.isfinite(), _ceil_log2(scale).double().exp2().float(), scale)
+    if quantiser.column_major:
+        padded = scale.new_zeros((scale.shape[1], -(-len(x) // 4) * 4))
+        scale = padded.T[: len(x)].copy_(scale)
+    return _fp8_scaled(x, scale)
+
+
+def _laid_out(scale: Tensor, layout: int) -> Tensor:
+    """By the byte offsets of docs/fused-ops.md."""
+    (rows, blocks), tile = scale.shape, (1, 128, 8)[layout]
+    if tile == 1:
+        return scale.reshape(-1)
+    m, k = (torch.arange(n, device=scale.device) for n in (rows, blocks))
+    quads, inner = -(-blocks // 4), m % 32 * 16 + m % 128 // 32 * 4 if tile == 128 else m % 8 * 4
+    offsets = (m // tile * quads * tile * 4 + inner)[:, None] + k // 4 * tile * 4 + k % 4
+    flat = offsets.new_zeros(-(-rows // tile) * tile * quads * 4, dtype=torch.uint8)
+    flat[offsets] = scale.view(torch.uint8)
+    return flat.view(scale.dtype)
+
+
+def _nvfp4(x: Tensor, quantiser: Any) -> Quantised:
+    global_scale = _over(quantiser.global_scale, 1.0, x).reshape(())
+    scale = _e4m3(global_scale * _over(_amax(x, 16), 6.0, x))
+    stored = scale.float().repeat_interleave(16, 1)
+    magnitudes = x.new_tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+    codes = _nearest(x * _over(global_scale, stored, x), magnitudes, 8) * (stored != 0)
+    return codes[:, 0::2] + 16 * codes[:, 1::2], _laid_out(scale, quantiser.layout)
+
+
+_QUANTISERS: dict[str, Callable[[Tensor, object], Quantised]] = {
+    "FP8Static": _fp8_static,
+    "FP8PerToken": _fp8_per_token,
+    "FP8PerGroup": _fp8_per_group,
+    "NVFP4": _nvfp4,
+}
+
+
+def quantise(norm: Tensor, quantiser: object) -> Quantised:
+    """The quantised rows of a [..., H] tensor, and their scales."""
+    rows = norm.detach().float().reshape(-1, norm.shape[-1])
+    quant, scale = _by_class(quantiser, _QUANTISERS)(rows, quantiser)
+    return quant.view(*norm.shape[:-1], quant.shape[1]), scale

@@ -9,7 +9,9 @@ import torch
 import torch.distributed as dist
 
 import commkit
-from commkit.testing.cases import Case, Problem
+from commkit.call import OPS, Place
+from commkit.cases import Case, Problem
+from commkit.ops.base import Question
 from commkit.testing.conformance import check_cases
 
 
@@ -23,6 +25,14 @@ def configured(**variables):
             yield
         finally:
             commkit.shutdown()
+
+
+def call_of(op, shape, dtype, ranks, **question):
+    return OPS[op].explained(Place(0, ranks), Question(shape, dtype, **question))
+
+
+def fused_cases(ranks):
+    return [case for op in OPS.values() if op.needs_rows for case in op.cases(ranks)]
 
 
 def rank():

@@ -15,7 +15,7 @@ from torch.testing._internal.two_tensor import TwoTensor
 
 import commkit
 from commkit import FusionOp, FusionParams, ReduceOp
-from commkit.testing.cases import require_close_norm
+from commkit.cases import require_close_norm
 
 DEVICES = ["cpu", pytest.param("gpu", marks=pytest.mark.gpu)]
 
@@ -252,7 +252,11 @@ def bad_arguments():
             lambda: commkit.fused_all_reduce(x, r, None, None, 1),
         ),
         (TypeError, "fusion_op must be a FusionOp", lambda: fused(fusion_op="RESIDUAL_RMS_NORM")),
-        (ValueError, "residual must be a tensor", lambda: fused(residual=None)),
+        (TypeError, "residual must be a tensor", lambda: fused(residual=0)),
+        (TypeError, "early_signal must be", lambda: commkit.all_reduce(x, early_signal=1)),
+        (TypeError, "must be an integer", lambda: commkit.token_all_gather(x, None, [4.0, 4.0])),
+        (TypeError, "dim must be an integer", lambda: commkit.all_gather(x, dim=-1.0)),
+        (TypeError, "group must be", lambda: commkit.all_reduce(x, (0.0, 1.0))),
         (ValueError, "residual must have shape", lambda: fused(residual=x[:2])),
         (ValueError, "norm_weight must have dtype", lambda: fused(norm_weight=x[0].float())),
         (ValueError, "takes fusion_op", lambda: fused(fusion_op=FusionOp.AG_DUAL_RMS_NORM)),
@@ -280,6 +284,8 @@ def bad_arguments():
     # The valid twins come first, so that a remembered route cannot let a mistake through.
     fused(), fused(total_num_tokens=4), fused(quant=commkit.FP8PerGroup(8))
     commkit.all_reduce(x), commkit.all_gather(x), commkit.all_gather_into_tensor(x.repeat(2, 1), x)
+    commkit.token_all_gather(x, None, [4, 4]), commkit.all_reduce(x, (0, 1), early_signal=True)
+    commkit.all_reduce(x, (0, 1)), commkit.all_reduce(x, early_signal=True)
     commkit.fused_parallel_qknorm(x.clone(), x.clone(), x[0], x[0])
     for error, message, mistake in mistakes:
         with pytest.raises(error, match=message):

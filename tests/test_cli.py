@@ -10,9 +10,9 @@ from pathlib import Path
 import pytest
 import torch
 
+from commkit.call import OPS
 from commkit.cli import workloads
 from commkit.cli.main import main
-from commkit.config import OPS
 from commkit.selection import tuning
 
 ROOT = Path(__file__).parents[1]
@@ -28,7 +28,7 @@ def test_bench(tmp_path, capsys):
 
 
 def bench_every_op():
-    cases = [workloads.case_for(op, 4, 64, torch.float16, 3) for op in OPS]
+    cases = [op.workload(4, 64, torch.float16, 3) for op in OPS.values()]
     return [workloads.measure(c, None)["correct"] and workloads.measure_torch(c) > 0 for c in cases]
 
 
@@ -104,6 +104,7 @@ def test_a_wheel_builds_kernels_outside_the_checkout(tmp_path):
     assert (site / "commkit/csrc/core/ptx.cuh").exists()
 
     command = [sys.executable, "-m", "commkit", "build", "--arch=sm_80", "--ranks=2", "--hidden=64"]
+    command.append("--tokens=64")
     env = os.environ | {"COMMKIT_CACHE_DIR": str(tmp_path / "cache")}
     printed = subprocess.run(command, cwd=site, env=env, check=True, capture_output=True, text=True)
     assert int(printed.stdout.split()[0]) == len(list((tmp_path / "cache").glob("sm_80-*"))) > 5

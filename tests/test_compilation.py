@@ -1,58 +1,47 @@
 """Every kernel compiles for every target, and the cache survives what happens to caches."""
 
+import itertools
 import multiprocessing
+import random
 import re
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 
 import pytest
 import torch
+from helpers import call_of, fused_cases
 
-from commkit.api import examples
-from commkit.api.describe import describe
-from commkit.api.describe_fused import describe_fused, describe_qk_norm
-from commkit.call import FusionSpec, QuantSpec
-from commkit.errors import UnsupportedError
-from commkit.fusion import FusionOp, FusionParams
+from commkit import FP8PerToken, FusionOp, FusionParams
+from commkit.call import NO_SOURCE, Fusion, Header, size_class, size_classes_up_to
+from commkit.cases import Problem
+from commkit.fusions.epilogues import QUANTISE
 from commkit.kernels import compiler, plans
 from commkit.kernels.kernel import csrc
-from commkit.kernels.shapes import Hardware
-from commkit.memory.layout import lay_out
-from commkit.testing.cases import Problem
-from commkit.testing.conformance import fused_cases
+from commkit.kernels.tilings import Hardware
+from commkit.lifetime import largest_calls
 
-SUM = describe("all_reduce", (4096,), torch.bfloat16, "SUM", 0, 4)[0]
+SUM = call_of("all_reduce", (4096,), torch.bfloat16, 4)
 
 
 def target(capability, multicast=False, ranks=4):
-    return plans.Target(ranks, Hardware(132, capability), lay_out(120 << 20, ranks), multicast)
+    return plans.Target(ranks, Hardware(132, capability), 120 << 20, multicast)
 
 
 def all_calls():
-    calls = examples.plain_calls(3, 1000, torch.float16, 4)
-    for case in fused_cases(4):
-        problem = Problem(case, 4, "cpu")
-        if problem.params:
-            calls.append(describe_fused(case.op, problem.inputs[0], problem.params[0], 0, 4).call)
-        else:
-            q, k = problem.q_and_k(problem.inputs[0])
-            calls.append(describe_qk_norm(q, k, *problem.weights[0], 1e-6, 4))
-    return calls
+    calls = largest_calls(3, 1000, torch.float16, 4, [])
+    return calls + [Problem(case, 4, "meta").call for case in fused_cases(4)]
 
 
 def every_kernel(capability):
     unicast, multicast = target(capability), target(capability, True)
-    found = [plans.plan(SUM, algorithm, unicast) for algorithm in ("two_shot", "staged", "direct")]
-    trade = describe("all_to_all_single", (4, 1000), torch.bfloat16, 0, 0, 4)[0]
-    found.append(plans.plan(trade, "staged", unicast))
+    local, found = plans.Target(1, unicast.hardware), []
     for call in all_calls():
-        try:
-            found.append(plans.plan(call, "one_shot", unicast))
-        except UnsupportedError:
-            assert call.widths == (50, 21)
-    found += plans.local_qk_plans(call, unicast.hardware)
-    quantiser = replace(SUM, fusion=FusionSpec(FusionOp.NONE, QuantSpec("fp8_static")))
-    found.append(plans.local_plan(quantiser, unicast.hardware, "quantise"))
+        protocols = () if call.fusion else call.operation.protocols(call)
+        if call.widths != (50, 21):
+            found += [plans.plan(call, name, unicast) for name in {"one_shot", *protocols}]
+    qk = call_of("fused_parallel_qknorm", (3, 21, 7), torch.float32, 4)
+    found += [plans.plan(qk, name, local) for name in ("measure", "apply")]
+    quantiser = Fusion(NO_SOURCE, QUANTISE, Header("quant/fp8_static"))
+    found.append(plans.plan(SUM.part("fused_all_reduce", fusion=quantiser), "none", local))
     if capability in (90, 100):
         found += [plans.plan(SUM, algorithm, multicast) for algorithm in ("one_shot", "in_switch")]
     return {plan.kernel.source for plan in found}
@@ -75,22 +64,35 @@ def test_that_covers_every_header():
     assert reached == {path.relative_to(csrc()).as_posix() for path in csrc().rglob("*.cuh")}
 
 
-@pytest.mark.parametrize(("sms", "ranks", "hidden"), [(132, 8, 7168), (188, 4, 2816), (14, 3, 512)])
-def test_the_counts_that_prepare_samples_meet_every_kernel(sms, ranks, hidden):
-    where = plans.Target(ranks, Hardware(sms, 90, signals_early=True), lay_out(120 << 20, ranks))
-    norm = examples.fused_call(
-        "fused_all_reduce", FusionParams(FusionOp.RESIDUAL_RMS_NORM), 1, hidden, SUM.dtype, ranks
-    )
+@pytest.mark.parametrize(("ranks", "hidden"), [(8, 7168), (4, 1028), (3, 512)])
+def test_the_listed_size_classes_hold_every_call(ranks, hidden):
+    most, draw = 1200, random.Random(0)
+    fusions = [
+        FusionParams(FusionOp.RESIDUAL_RMS_NORM),
+        FusionParams(FusionOp.RS_RESIDUAL_RMS_NORM),
+    ]
+    largest = largest_calls(most, hidden, SUM.dtype, ranks, fusions)
+    listed = {each for call in largest for each in size_classes_up_to(call)}
+    assert all(size_class(call) == call for call in listed)
+    for tokens in [*range(1, 140), *draw.sample(range(140, most), 100), most]:
+        calls = largest_calls(tokens, hidden, SUM.dtype, ranks, fusions)
+        cuts = sorted(draw.choice([0, tokens, draw.randint(0, tokens)]) for _ in range(ranks - 1))
+        counts = tuple(b - a for a, b in itertools.pairwise([0, *cuts, tokens]))
+        for op, rows in (("token_all_gather", counts[0]), ("token_reduce_scatter", tokens)):
+            calls.append(call_of(op, (rows, hidden), SUM.dtype, ranks, counts=counts))
+        assert {size_class(call) for call in calls} <= listed
 
-    def kernels(counts):
-        return {
-            plans.plan(replace(norm, rows=rows, fusion=fusion), algorithm, where).kernel
-            for rows in counts
-            for fusion in (None, norm.fusion)
-            for algorithm in ("one_shot", "two_shot", "staged")
-        }
 
-    assert kernels(examples.token_steps(1200)) == kernels(range(1, 1201))
+def test_a_kernels_name_says_what_it_does():
+    params = FusionParams(FusionOp.RESIDUAL_RMS_NORM, quant=FP8PerToken())
+    norm = call_of("fused_all_reduce", (4, 4096), torch.bfloat16, 4, params=params)
+    kernels = [
+        plans.plan(*each, target(90)).kernel for each in ((SUM, "staged"), (norm, "two_shot"))
+    ]
+    assert [kernel.entry for kernel in kernels] == [
+        "commkit_all_reduce_staged",
+        "commkit_all_reduce_two_shot_rms_norm_fp8_per_token",
+    ]
 
 
 def ptx_of(call, algorithm, where):
@@ -108,9 +110,7 @@ def test_multicast_kernels_use_multimem(capability):
 
 @pytest.mark.parametrize(("capability", "formats"), [(80, 0), (89, 1), (100, 2), (120, 2)])
 def test_hardware_conversions_where_the_target_has_them(capability, formats):
-    call = next(
-        c for c in all_calls() if c.fusion and c.fusion.quant and c.fusion.quant.scale_rows > 1
-    )
+    call = next(c for c in all_calls() if c.fusion and c.fusion.quantiser.path == "quant/nvfp4")
     ptx = ptx_of(call, "one_shot", target(capability))
     assert (b"e4m3x2" in ptx) + (b"e2m1x2" in ptx) == formats
 

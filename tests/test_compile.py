@@ -2,12 +2,13 @@
 
 import pytest
 import torch
-from helpers import bare_group, device, rank, size
+from helpers import bare_group, device, fused_cases, rank, size
 
 import commkit
-from commkit.api import traced
-from commkit.testing.cases import Case, Problem
-from commkit.testing.conformance import fused_cases
+from commkit.call import OPS
+from commkit.cases import Problem
+from commkit.dispatch import traced
+from commkit.records import Flat
 
 
 @pytest.fixture(params=["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
@@ -16,9 +17,8 @@ def ranks(request):
 
 
 def every_op_traces():
-    plain = ("all_reduce", "all_gather", "all_gather_into_tensor", "reduce_scatter")
-    plain += ("all_to_all_single", "token_all_gather", "token_reduce_scatter")
-    for case in [Case(op, (6, 16)) for op in plain] + fused_cases(size()):
+    plain = [op.workload(6, 16, torch.bfloat16, size()) for op in OPS.values() if not op.needs_rows]
+    for case in plain + fused_cases(size()):
         torch._dynamo.reset()
         problem, own = Problem(case, size(), device(), any_order=True), rank()
         compiled = torch.compile(
@@ -81,33 +81,21 @@ def test_a_rank_without_rows_still_takes_part(ranks):
 
 
 def opcheck():
-    ops, x = torch.ops.commkit, torch.arange(128.0, device=device()).view(4, 32)
-    where, weight = (*traced.place(None), "auto"), x[1].clone()
-    fusion = (
-        x.clone(),
-        None,
-        weight,
-        *[None] * 5,
-        1.0,
-        1.0,
-        1e-6,
-        1e-6,
-        0.0,
-        1,
-        0,
-        "nvfp4",
-        [1, 0, 0],
-        False,
-        True,
-        True,
-    )
-    for op, args in [
-        (ops.collective, (x, "all_gather", *where, "SUM", -1, [])),
-        (ops.collective, (x, "token_reduce_scatter", *where, "SUM", 0, [4, 0])),
-        (ops.fused, (x, "fused_all_reduce", *where, *fusion)),
-        (ops.qk_norm, (x, x.clone(), weight, weight.clone(), 1e-6, *where)),
-    ]:
-        assert set(torch.library.opcheck(op.default, args).values()) == {"SUCCESS"}
+    x, where = torch.arange(128.0, device=device()).view(4, 32), (*traced.locate(None), "auto")
+    quant = commkit.NVFP4(1.0, commkit.ScaleLayout.SWIZZLED_8x4)
+    norm = commkit.FusionParams(1, residual=x.clone(), norm_weight=x[1].clone(), quant=quant)
+    for op, args in {
+        "all_gather": (x, -1, None),
+        "token_reduce_scatter": (x, (4, 0), None),
+        "fused_all_reduce": (x, rank(), norm, None),
+        "fused_parallel_qknorm": (x, x.clone(), x[1].clone(), x[1].clone(), 1e-6),
+    }.items():
+        flat = Flat([], [], [], [])
+        for value in args:
+            flat.add(value)
+        node = (None, flat.tensors, flat.sizes, flat.numbers, " ".join(flat.words), op, *where)
+        results = torch.library.opcheck(torch.ops.commkit.call_after.default, node)
+        assert set(results.values()) == {"SUCCESS"}
 
 
 def test_opcheck(ranks):

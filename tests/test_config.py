@@ -3,11 +3,11 @@ import re
 
 import pytest
 import torch
+from helpers import call_of
 
 from commkit import ConfigError
 from commkit.config import read_config
 from commkit.group.topology import Member, Topology
-from commkit.inspection import call_of
 from commkit.selection import tuning
 
 TWO_CPUS = Topology((Member("a"), Member("a")))
@@ -75,7 +75,7 @@ def test_an_unknown_name_gets_one_warning(monkeypatch, caplog):
 def test_a_version_1_file_opens_however_it_was_saved(tmp_path, encoding):
     (path := tmp_path / "t.json").write_bytes(VERSION_1.replace("\n", "\r\n").encode(encoding))
     timings = tuning.load(path, TWO_CPUS)
-    calls = [call_of("all_reduce", (n,), torch.uint8, 0, 2) for n in (1, 100, 200, 300, 600)]
+    calls = [call_of("all_reduce", (n,), torch.uint8, 2) for n in (1, 100, 200, 300, 600)]
     assert [timings.lookup_us(call, "gloo:native") for call in calls] == [10, 10, 15, 20, 40]
 
 

@@ -6,9 +6,9 @@ import torch
 from helpers import check_many_tokens, check_the_two_halves, configured
 
 from commkit import CommTimeoutError
-from commkit.config import OPS
+from commkit.call import OPS
+from commkit.cases import Problem
 from commkit.testing import check_backend
-from commkit.testing.cases import Problem
 
 
 def conform(backend, exact, **variables):

@@ -16,10 +16,9 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from commkit import UnsupportedError
+from commkit import UnsupportedError, cuda
 from commkit.group.bootstrap import Bootstrap
 from commkit.group.topology import Member, Topology
-from commkit.memory import cuda
 from commkit.memory.vmm import VmmWindow
 
 RANKS, GRANULE = 3, 2 << 20

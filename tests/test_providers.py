@@ -9,9 +9,10 @@ import torch
 from helpers import check, configured, full, rank
 
 import commkit
+from commkit.call import OPS
+from commkit.cases import Case
 from commkit.selection import registry
 from commkit.testing import Ranks, check_backend
-from commkit.testing.cases import Case
 
 EXAMPLE = re.search(
     r"```python\n(.*?)```", (Path(__file__).parents[1] / "docs/providers.md").read_text(), re.S
@@ -43,7 +44,7 @@ def test_the_example_in_the_docs_passes(tmp_path):
 
     (script := tmp_path / "example.py").write_text(EXAMPLE)
     printed = subprocess.run([sys.executable, script], check=True, capture_output=True, text=True)
-    assert "'all_reduce', 'fused_all_reduce'" in printed.stdout
+    assert printed.stdout.strip() == str(sorted(OPS))
 
 
 def third_parties():

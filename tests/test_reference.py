@@ -14,7 +14,7 @@ from commkit import (
     ScaleLayout,
     reference,
 )
-from commkit.testing.cases import Case, Problem
+from commkit.cases import Case, Problem
 
 
 def test_the_sum_is_in_rank_order_from_zero():

@@ -6,16 +6,16 @@ import torch
 from helpers import configured, rank
 
 import commkit
-from commkit.api import eager
 from commkit.cli.world import world_group
-from commkit.group.group import Resource
+from commkit.dispatch import eager
 from commkit.memory.heap import Heap
 
 
-class HeapOf(Resource):
+class HeapOf(Heap):
     """Takes one CPU tensor for the memory of `commkit.empty`."""
 
     def __init__(self, memory):
+        super().__init__(None)
         self.start, self.nbytes = memory.data_ptr(), memory.nbytes
 
     def locate(self, address):
@@ -51,7 +51,7 @@ def direct_and_staged_in_turn():
             for x, out in pairs * 2:
                 commkit.all_reduce(x, backend=recorder, out=out)
         assert recorder.ran == [any(pair is each for each in direct) for pair in pairs * 2]
-        assert sorted(recorder.bound) == [False, True]
+        assert sorted(recorder.bound) == [False, False, True]  # with and without out=, and direct
 
 
 def test_one_shape_is_direct_only_between_tensors_of_the_heap(cpu):
@@ -82,19 +82,15 @@ def every_op_twice():
 def fused_ops_twice_on_a_list():
     x = torch.ones(2, 24)
     norm = commkit.FusionParams(commkit.FusionOp.RESIDUAL_RMS_NORM, residual=x, norm_weight=x[0])
-    with (
-        configured(),
-        mock.patch.object(eager, "describe_fused", wraps=eager.describe_fused) as fused,
-        mock.patch.object(eager, "describe_qk_norm", wraps=eager.describe_qk_norm) as qk_norm,
-    ):
+    with configured(), mock.patch.object(eager, "identify", wraps=eager.identify) as identify:
         for _ in range(2):
             commkit.fused_all_reduce(x, rank(), [0, 1], None, norm)
             commkit.fused_parallel_qknorm(x.clone(), x.clone(), x[0], x[0], [0, 1])
-    return fused.call_count, qk_norm.call_count
+    return identify.call_count
 
 
 def test_fused_ops_on_a_list_of_ranks_are_described_once(cpu):
-    assert cpu(2).run(fused_ops_twice_on_a_list) == [(1, 1)] * 2
+    assert cpu(2).run(fused_ops_twice_on_a_list) == [2] * 2
 
 
 def test_a_repeated_call_is_not_described_again(cpu):

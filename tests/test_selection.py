@@ -4,12 +4,12 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from helpers import call_of
 
-from commkit import ConfigError, FusionOp, FusionParams
-from commkit.config import OPS, read_config
+from commkit import ConfigError, FusionOp, FusionParams, cuda
+from commkit.call import OPS
+from commkit.config import read_config
 from commkit.group.topology import Member, Topology
-from commkit.inspection import call_of
-from commkit.memory import cuda
 from commkit.selection.router import Router
 
 
@@ -50,18 +50,15 @@ def router(monkeypatch):
             return [own] * topology.size
 
         facts = {"topology": topology, "size": topology.size, "ranks": range(topology.size)}
-        return Router(
-            SimpleNamespace(
-                name="g", rank=0, device=None, config=read_config(), agree=agree, **facts
-            )
-        )
+        facts |= {"find": (kept := {}).get, "keep": kept.setdefault, "agree": agree}
+        return Router(SimpleNamespace(name="g", rank=0, device=None, config=read_config(), **facts))
 
     return on
 
 
 def call(machine, op, tokens, dtype=torch.bfloat16):
     params = FusionParams(FusionOp.RESIDUAL_RMS_NORM) if op == "fused_all_reduce" else None
-    return call_of(op, (tokens, 7168), dtype, 0, MACHINES[machine].size, fusion_params=params)
+    return call_of(op, (tokens, 7168), dtype, MACHINES[machine].size, params=params)
 
 
 @pytest.mark.parametrize(
@@ -103,7 +100,7 @@ def call(machine, op, tokens, dtype=torch.bfloat16):
     ],
 )
 def test_the_automatic_choice(router, machine, op, tokens, expected):
-    assert router(machine).choose(call(machine, op, tokens))[0].label == expected
+    assert router(machine).choose(call(machine, op, tokens)).label == expected
 
 
 @pytest.mark.parametrize(
@@ -117,13 +114,11 @@ def test_the_automatic_choice(router, machine, op, tokens, expected):
     ],
 )
 def test_overrides(router, machine, variables, expected):
-    assert (
-        router(machine, **variables).choose(call(machine, "all_reduce", 4096))[0].label == expected
-    )
+    assert router(machine, **variables).choose(call(machine, "all_reduce", 4096)).label == expected
 
 
 def test_calls_that_an_override_does_not_cover_go_to_nccl(router):
-    chosen, _ = router("nvswitch", backend="ipc").choose(
+    chosen = router("nvswitch", backend="ipc").choose(
         call("nvswitch", "all_reduce", 1, torch.int64)
     )
     assert chosen.backend == "nccl"
@@ -156,12 +151,12 @@ def test_a_tuning_file_wins_but_never_over_exactness(router, tmp_path):
     rows = [{"op": "all_reduce", "backend": b, "bytes": 14336, "us": us} for b, us in times.items()]
     tuning.store(path := tmp_path / "t.json", "2 ranks, H100, nvlink", rows)
     small = call("bridge", "all_reduce", 1)
-    assert router("bridge", tuning_file=str(path)).choose(small)[0].backend == "nccl"
-    assert router("bridge", deterministic="1").choose(small)[0].backend == "triton_rsag"
+    assert router("bridge", tuning_file=str(path)).choose(small).backend == "nccl"
+    assert router("bridge", deterministic="1").choose(small).backend == "triton_rsag"
 
 
 @pytest.mark.parametrize("algorithm", ["one_shot", "two_shot", "staged"])
 def test_a_named_algorithm_of_ipc_serves_every_op(router, algorithm):
     shared, label = router("shared"), f"ipc:{algorithm}"
-    for op in OPS[:-1]:
-        assert shared.choose(call("shared", op, 8), label)[0].label == label, op
+    for op in OPS.keys() - {"fused_parallel_qknorm"}:
+        assert shared.choose(call("shared", op, 8), label).label == label, op

@@ -6,12 +6,11 @@ import pytest
 import torch
 from helpers import rank, size
 
-from commkit.api.describe import describe
-from commkit.kernels.shapes import Hardware
+from commkit.cases import Case, Problem
+from commkit.kernels.tilings import Hardware
 from commkit.memory.layout import lay_out
 from commkit.memory.workspace import REORDERED, TIMEOUT
 from commkit.testing import Ranks
-from commkit.testing.cases import Case, Problem
 
 WINDOW_BYTES = 8 << 20
 
@@ -20,8 +19,7 @@ def planned(case, ranks, own=0, multicast=False, pdl=False):
     from commkit.kernels.triton_rsag import plan
 
     problem = Problem(case, ranks, "cpu")
-    detail = case.dim if case.op == "all_gather" else problem.counts
-    call, shape = describe(case.op, problem.inputs[own].shape, case.dtype, detail, own, ranks)
+    call, shape = problem.calls[own], problem.results[own]["out"].shape
     return (
         problem,
         shape,

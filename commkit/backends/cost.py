@@ -6,11 +6,11 @@ rest are estimates from link rates. `commkit tune` replaces them all with measur
 
 from dataclasses import dataclass
 
-from commkit.call import Call, Kind
+from commkit.call import Call
 from commkit.group.topology import Topology
 
-LAUNCH_US = 2.5
-_MEMORY_BYTES_PER_US = 2.5e6
+LAUNCH_US = 2.5  # about one short kernel in a graph, on an H100
+_MEMORY_BYTES_PER_US = 2.5e6  # a little under the 3 TB/s of a copy there
 
 
 @dataclass(frozen=True)
@@ -43,17 +43,3 @@ def transfer_us(link: Link, trips: float, sent_bytes: float, efficiency: float =
 def local_pass_us(call: Call) -> float:
     """One more kernel that reads and writes the message."""
     return LAUNCH_US + 2 * call.nbytes / _MEMORY_BYTES_PER_US
-
-
-def least_trips(call: Call) -> int:
-    """Of the algorithm that sends the fewest bytes."""
-    return 2 if call.kind == Kind.REDUCE else 1
-
-
-def least_bytes(call: Call, ranks: int) -> float:
-    """What the busiest rank must move."""
-    if call.kind == Kind.QK_NORM:
-        return 16 * call.rows * (ranks - 1)
-    if call.kind == Kind.REDUCE:
-        return 2 * call.nbytes * (ranks - 1) / ranks
-    return max(call.sizes()) * call.dtype.itemsize * (ranks - 1)

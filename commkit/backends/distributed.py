@@ -5,99 +5,93 @@ in rank order, so it is exact and takes every dtype.
 """
 
 from abc import abstractmethod
-from collections.abc import Callable
 from functools import partial
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from commkit import _torch
 from commkit.backends import cost
-from commkit.backends.base import CommBackend
-from commkit.call import Call, Kind, PlainRunner, split_evenly
-from commkit.group.group import Group, Resource
+from commkit.backends.base import BuiltIn
+from commkit.call import FLOATS, Call, Runner, split_evenly
+from commkit.dense import as_bytes
+from commkit.group.communicators import Communicator
+from commkit.group.group import Group
 from commkit.numerics import reduce_in_order
 
-_GATHER_WHOLE_BYTES = 64 << 10  # below this, one trip beats the fewer bytes of two
-
-# Newer releases renamed these and warn of the old names.
-_all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
-_reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
+_GATHER_WHOLE_BYTES = 64 << 10  # below about this, one trip beats the fewer bytes of two
+_NATIVE_DTYPES = (*FLOATS, torch.float64, torch.int32, torch.int64)
 
 
-def as_bytes(tensor: Tensor) -> Tensor:
-    """Of a contiguous tensor, whose strides may be anything if it has one element or none."""
-    return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
+def _trade(
+    link: Communicator, x: Tensor, out: Tensor, sent: list[int], received: list[int]
+) -> None:
+    to_us, from_us = ([n * x.itemsize for n in sizes] for sizes in (received, sent))
+    dist.all_to_all_single(as_bytes(out), as_bytes(x), to_us, from_us, link.peers)
 
 
-def interleave(gathered: Tensor, out: Tensor, ranks: int, run_bytes: int) -> None:
-    """From one block of bytes a rank to the layout of a gather along an inner dimension."""
-    by_rank = gathered.view(ranks, -1, run_bytes)
-    as_bytes(out).view(-1, ranks, run_bytes).copy_(by_rank.transpose(0, 1))
+def _gather(link: Communicator, x: Tensor, out: Tensor, sizes: list[int]) -> None:
+    if len(set(sizes)) == 1:
+        _torch.all_gather_single(as_bytes(out), as_bytes(x), link.peers)
+    else:
+        _trade(link, x.view(-1).repeat(len(sizes)), out, [x.numel()] * len(sizes), sizes)
 
 
-class Communicator(Resource):
-    """A process group that only commkit uses, with commkit's deadline."""
-
-    def __init__(self, group: Group, kind: str, make: Callable[[dist.Store], object]) -> None:
-        store = dist.PrefixStore(kind, group.bootstrap.store)
-        self.group, self.peers = group, dist.ProcessGroup(store, group.rank, group.size)
-        backend_type = getattr(dist.ProcessGroup.BackendType, kind.upper())
-        device = torch.device("cuda" if kind == "nccl" else "cpu")
-        self.peers._set_default_backend(backend_type)
-        self.peers._register_backend(device, backend_type, make(store))  # type: ignore[arg-type]
-
-    def close(self) -> None:
-        """Dropping the process group joins its threads."""
-        self.peers.abort()
-        del self.peers
-
-    def gather(self, x: Tensor, out: Tensor, sizes: list[int]) -> None:
-        if len(set(sizes)) == 1:
-            _all_gather(as_bytes(out), as_bytes(x), self.peers)
-        else:
-            self.trade(x.view(-1).repeat(len(sizes)), out, [x.numel()] * len(sizes), sizes)
-
-    def trade(self, x: Tensor, out: Tensor, sent: list[int], received: list[int]) -> None:
-        to_us, from_us = ([n * x.itemsize for n in sizes] for sizes in (received, sent))
-        dist.all_to_all_single(as_bytes(out), as_bytes(x), to_us, from_us, self.peers)
-
-    def scatter_in_order(self, x: Tensor, sizes: list[int], op: str = "SUM") -> Tensor:
-        ours = sizes[self.group.rank]
-        terms = x.new_empty((len(sizes), ours))
-        self.trade(x, terms, sizes, [ours] * len(sizes))
-        return reduce_in_order(terms.unbind(), op)
+def _scatter_in_order(link: Communicator, x: Tensor, sizes: list[int], op: str) -> Tensor:
+    ours = sizes[link.group.rank]
+    _trade(link, x, terms := x.new_empty((len(sizes), ours)), sizes, [ours] * len(sizes))
+    return reduce_in_order(terms.unbind(), op)
 
 
-class DistributedBackend(CommBackend):
+def _all_reduce(link: Communicator, call: Call, in_order: bool, x: Tensor, out: Tensor) -> None:
+    if not in_order:
+        dist.all_reduce(out.copy_(x), getattr(dist.ReduceOp, call.reduce_op), link.peers)
+    elif call.nbytes <= _GATHER_WHOLE_BYTES:
+        _gather(link, x, terms := x.new_empty((call.ranks, call.numel)), [call.numel] * call.ranks)
+        out.view(-1).copy_(reduce_in_order(terms.unbind(), call.reduce_op))
+    else:
+        sizes = list(split_evenly(call.numel, call.ranks))
+        _gather(link, _scatter_in_order(link, x, sizes, call.reduce_op), out, sizes)
+
+
+def _reduce_scatter(link: Communicator, call: Call, in_order: bool, x: Tensor, out: Tensor) -> None:
+    if in_order:
+        out.view(-1).copy_(_scatter_in_order(link, x, call.sizes(), "SUM"))
+    else:
+        _torch.reduce_scatter_single(out.view(-1), x.view(-1), group=link.peers)
+
+
+def _all_gather(link: Communicator, call: Call, _: bool, x: Tensor, out: Tensor) -> None:
+    _gather(link, x, out, call.sizes())
+
+
+def _all_to_all(link: Communicator, call: Call, _: bool, x: Tensor, out: Tensor) -> None:
+    _trade(link, x, out, call.sizes(), call.sizes())
+
+
+class DistributedBackend(BuiltIn):
     algorithms = ("native", "ordered")
-    native_dtypes: tuple[torch.dtype, ...] = (
-        torch.bfloat16,
-        torch.float16,
-        torch.float32,
-        torch.float64,
-        torch.int32,
-        torch.int64,
-    )
+    natives = {
+        "all_reduce": _all_reduce,
+        "token_reduce_scatter": _reduce_scatter,
+        "token_all_gather": _all_gather,
+        "all_to_all_single": _all_to_all,
+    }
     native_scatter = False
 
     @abstractmethod
     def communicator(self, group: Group) -> Communicator: ...
 
     @abstractmethod
-    def guarded(self, run: PlainRunner, call: Call, group: Group) -> PlainRunner:
+    def guarded(self, run: Runner, call: Call, group: Group) -> Runner:
         """`run`, with the library's failures turned into the group's."""
-
-    def why_unsupported(self, call: Call, algorithm: str, group: Group) -> str | None:
-        if call.fusion or call.kind == Kind.QK_NORM:
-            return "it has no fused kernels"
-        return None
 
     def is_exact(self, call: Call, algorithm: str) -> bool:
         """Whatever the library cannot add is added in order under either name."""
-        if algorithm == "ordered" or not call.adds or call.dtype not in self.native_dtypes:
+        if algorithm == "ordered" or not call.adds or call.dtype not in _NATIVE_DTYPES:
             return True
-        if call.kind == Kind.SCATTER:
+        if call.counts:
             return not (self.native_scatter and call.is_even)
         return call.reduce_op not in ("SUM", "PRODUCT", "MIN", "MAX")
 
@@ -108,41 +102,6 @@ class DistributedBackend(CommBackend):
     def set_up(self, group: Group) -> None:
         self.communicator(group)
 
-    def bind(self, call: Call, algorithm: str, group: Group) -> PlainRunner:
-        if call.adds:
-            run = _add_in_order if self.is_exact(call, algorithm) else _add_natively
-        else:
-            run = _move
-        return self.guarded(partial(run, self.communicator(group), call), call, group)
-
-
-def _add_natively(communicator: Communicator, call: Call, x: Tensor, out: Tensor) -> None:
-    if call.kind == Kind.SCATTER:
-        _reduce_scatter(out.view(-1), x.view(-1), group=communicator.peers)
-    else:
-        dist.all_reduce(out.copy_(x), getattr(dist.ReduceOp, call.reduce_op), communicator.peers)
-
-
-def _add_in_order(communicator: Communicator, call: Call, x: Tensor, out: Tensor) -> None:
-    ranks = communicator.group.size
-    if call.kind == Kind.SCATTER:
-        out.view(-1).copy_(communicator.scatter_in_order(x, call.sizes()))
-    elif call.nbytes <= _GATHER_WHOLE_BYTES:
-        terms = x.new_empty((ranks, call.numel))
-        communicator.gather(x, terms, [call.numel] * ranks)
-        out.view(-1).copy_(reduce_in_order(terms.unbind(), call.reduce_op))
-    else:
-        sizes = list(split_evenly(call.numel, ranks))
-        communicator.gather(communicator.scatter_in_order(x, sizes, call.reduce_op), out, sizes)
-
-
-def _move(communicator: Communicator, call: Call, x: Tensor, out: Tensor) -> None:
-    sizes = call.sizes()
-    if call.kind == Kind.ALL_TO_ALL:
-        communicator.trade(x, out, sizes, sizes)
-    elif call.run:
-        gathered = torch.empty_like(out)
-        communicator.gather(x, gathered, sizes)
-        interleave(as_bytes(gathered), out, len(sizes), call.run * x.itemsize)
-    else:
-        communicator.gather(x, out, sizes)
+    def bind(self, call: Call, algorithm: str, group: Group) -> Runner:
+        in_order, link = self.is_exact(call, algorithm), self.communicator(group)
+        return self.guarded(partial(self.natives[call.op], link, call, in_order), call, group)

@@ -2,27 +2,28 @@
 
 import ast
 import importlib.util
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from commkit.backends.base import CommBackend
-from commkit.backends.self_test import KNOWN_CALL, check_known_answer
+from commkit.backends.base import BuiltIn
+from commkit.backends.self_test import check_known_answer, known_call
 from commkit.backends.windowed import why_no_peer_memory
-from commkit.call import FLOATS, Call, Kind, Runner
+from commkit.call import FLOATS, NO_QUANTISER, NO_SOURCE, PACKET_BYTES, Call, Runner
 from commkit.config import log
 from commkit.errors import UnsupportedError
-from commkit.fusion import FP8Static, FusedOutput, FusionOp, FusionParams, MoeFinalize, MoeReduce
+from commkit.fusions.params import FusedOutput, FusionParams
+from commkit.fusions.quantisers import FP8Static
+from commkit.fusions.sources import MoeFinalize, MoeReduce
 from commkit.group.group import Group, Resource
-from commkit.kernels.kernel import PACKET_BYTES
 
 _MAX_LAMPORT_BYTES = 2**31 - 2**21
 _MAX_ROW_PACKETS = 1024
+_OPS = ("all_reduce", "fused_all_reduce")
 _NORM_PATTERNS = {
-    None: "kARResidualRMSNorm",
-    "fp8_static": "kARResidualRMSNormOutFP8Quant",
-    "fp8_per_token": "kARResidualRMSNormOutDynamicFP8Quant",
+    "quant/none": "kARResidualRMSNorm",
+    "quant/fp8_static": "kARResidualRMSNormOutFP8Quant",
+    "quant/fp8_per_token": "kARResidualRMSNormOutDynamicFP8Quant",
 }
 
 
@@ -38,11 +39,11 @@ class _Rendezvous:
     def Get_size(self) -> int:
         return self._group.size
 
-    def allgather(self, data: Any) -> list[Any]:
+    def allgather(self, data: object) -> list[object]:
         posts = self._group.bootstrap.exchange("FlashInfer's set-up", repr(data))
         return [ast.literal_eval(post) for post in posts]  # it sends bytes, which JSON lacks
 
-    def bcast(self, data: Any, root: int) -> Any:
+    def bcast(self, data: object, root: int) -> object:
         return self.allgather(data)[root]
 
     def barrier(self) -> None:
@@ -91,9 +92,10 @@ def _width(call: Call) -> int:
     return next((width for width in widths if call.numel % width == 0), 1)
 
 
-class FlashInferBackend(CommBackend):
+class FlashInferBackend(BuiltIn):
     name = "flashinfer"
     algorithms = ("one_shot", "two_shot")
+    only_when_named = True
 
     def why_unavailable(self, group: Group) -> str | None:
         if reason := why_no_peer_memory(group):
@@ -104,7 +106,7 @@ class FlashInferBackend(CommBackend):
 
     def why_unsupported(self, call: Call, algorithm: str, group: Group) -> str | None:
         fusion = call.fusion
-        if call.kind != Kind.REDUCE or call.dtype not in FLOATS or call.reduce_op != "SUM":
+        if call.op not in _OPS or call.dtype not in FLOATS or call.reduce_op != "SUM":
             return "it serves all-reduce sums of fp16, bf16 and fp32"
         packets, spare = divmod(_width(call) * call.dtype.itemsize, PACKET_BYTES)
         if spare or packets > _MAX_ROW_PACKETS or 2 * call.nbytes * group.size > _MAX_LAMPORT_BYTES:
@@ -114,12 +116,16 @@ class FlashInferBackend(CommBackend):
         if fusion is None:
             return None
         # Its FP4 is zeros below sm_100, and its group scales have another format.
-        quant = fusion.quant.name if fusion.quant else None
-        if fusion.op != FusionOp.RESIDUAL_RMS_NORM or fusion.sharded or quant not in _NORM_PATTERNS:
+        is_norm = fusion.epilogue.name == "rms_norm" and not fusion.sharded
+        if not is_norm or fusion.quantiser.path not in _NORM_PATTERNS:
             return "it has no such pattern"
-        if fusion.moe and (quant or algorithm == "two_shot" or call.dtype == torch.float32):
+        is_usual = fusion.quantiser == NO_QUANTISER and call.dtype != torch.float32
+        if fusion.source != NO_SOURCE and not (is_usual and algorithm == "one_shot"):
             return "its MoE patterns are one-shot, on 16-bit floats, without FP8"
         return None
+
+    def is_exact(self, call: Call, algorithm: str) -> bool:
+        return False
 
     def set_up(self, group: Group) -> None:
         log.warning(
@@ -128,7 +134,7 @@ class FlashInferBackend(CommBackend):
         group.bootstrap.vote(
             "importing FlashInfer", lambda: importlib.import_module("flashinfer.comm")
         )
-        runner = self.bind(KNOWN_CALL, "one_shot", group)
+        runner = self.bind(known_call(group.size), "one_shot", group)
         check_known_answer(group, lambda: [runner])
 
     def bind(self, call: Call, algorithm: str, group: Group) -> Runner:
@@ -150,13 +156,14 @@ class FlashInferBackend(CommBackend):
 
         def fused(x: Tensor | None, params: FusionParams, out: FusedOutput) -> None:
             assert call.fusion and out.residual is not None
-            quant = call.fusion.quant
             pattern, source, more = _source(x, params, out)
             comm.allreduce_fusion(
                 source,
                 workspace,
-                getattr(patterns, pattern or _NORM_PATTERNS[quant.name if quant else None]),
-                residual_in=params.residual,
+                getattr(patterns, pattern or _NORM_PATTERNS[call.fusion.quantiser.path]),
+                residual_in=torch.zeros_like(out.residual)
+                if params.residual is None
+                else params.residual,
                 residual_out=out.residual,
                 norm_out=torch.empty_like(out.residual) if out.norm is None else out.norm,
                 quant_out=out.quant,
@@ -173,7 +180,7 @@ class FlashInferBackend(CommBackend):
 
 def _source(
     x: Tensor | None, params: FusionParams, out: FusedOutput
-) -> tuple[str, Any, dict[str, Any]]:
+) -> tuple[str, Tensor | None, dict[str, object]]:
     """The MoE pattern if any, the input, and the further arguments."""
     moe, quant = params.moe, params.quant
     if params.add_in is not None or (params.keep_reduced and not isinstance(moe, MoeReduce)):

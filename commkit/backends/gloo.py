@@ -1,30 +1,17 @@
 """The provider of last resort: sockets, with CUDA tensors staged through the host."""
 
 import traceback
-from datetime import timedelta
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from commkit.backends import cost
-from commkit.backends.distributed import Communicator, DistributedBackend
-from commkit.call import Call, PlainRunner
+from commkit.backends.distributed import DistributedBackend
+from commkit.call import Call, Runner
 from commkit.errors import CommTimeoutError, UnsupportedError
+from commkit.group.communicators import Communicator, GlooCommunicator
 from commkit.group.group import Group, is_capturing
-
-
-class GlooCommunicator(Communicator):
-    def __init__(self, group: Group) -> None:
-        def connect(store: dist.Store) -> object:
-            timeout = timedelta(seconds=group.config.timeout)
-            return dist.ProcessGroupGloo(store, group.rank, group.size, timeout)
-
-        super().__init__(group, "gloo", connect)
-
-    def abandon(self) -> None:
-        # A gloo thread takes the GIL to release a tensor; once Python finalises, that is SIGABRT.
-        self.close()
 
 
 class GlooBackend(DistributedBackend):
@@ -34,21 +21,15 @@ class GlooBackend(DistributedBackend):
         return None if dist.is_gloo_available() else "this build of torch has no gloo"
 
     def estimate_us(self, call: Call, algorithm: str, group: Group) -> float | None:
-        link, sent = cost.LINKS["cpu"], cost.least_bytes(call, group.size)
+        link, (trips, sent, _) = cost.LINKS["cpu"], call.operation.traffic(call)
         if not self.is_exact(call, algorithm):  # a ring
             return cost.transfer_us(link, 2 * (group.size - 1), sent)
-        return cost.transfer_us(link, cost.least_trips(call), sent, 0.5 if call.adds else 1)
+        return cost.transfer_us(link, trips, sent, 0.5 if call.adds else 1)
 
     def communicator(self, group: Group) -> Communicator:
-        def make() -> Communicator:
-            group.bootstrap.exchange(
-                "connecting gloo"
-            )  # names an absent rank, which gloo would not
-            return group.bootstrap.vote("connecting gloo", lambda: GlooCommunicator(group))
+        return GlooCommunicator.of(group)
 
-        return group.resource(self.name, make)
-
-    def guarded(self, run: PlainRunner, call: Call, group: Group) -> PlainRunner:
+    def guarded(self, run: Runner, call: Call, group: Group) -> Runner:
         def on_host(x: Tensor, out: Tensor) -> None:
             try:
                 run(x, out)

@@ -1,7 +1,8 @@
 """commkit's kernels on memory that the GPUs of one host map from each other."""
 
-from commkit.backends.windowed import WindowedBackend, why_no_kernels, why_no_peer_memory
+from commkit.backends.windowed import WindowedBackend, why_no_peer_memory
 from commkit.group.group import Group
+from commkit.kernels.launcher import why_no_kernels
 
 
 class IpcBackend(WindowedBackend):

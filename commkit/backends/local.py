@@ -1,27 +1,33 @@
 """A group of one rank, where there is nothing to send."""
 
-from commkit.backends.base import CommBackend
-from commkit.call import Call, Kind, Runner
+from functools import partial
+
+from torch import Tensor
+
+from commkit.backends.base import BuiltIn
+from commkit.call import Call, Runner
+from commkit.dense import as_bytes
 from commkit.group.group import Group
 from commkit.numerics import reduce_in_order
 
 
-class LocalBackend(CommBackend):
+def _reduce(call: Call, x: Tensor, out: Tensor) -> None:
+    out.copy_(reduce_in_order([x], call.reduce_op))
+
+
+def _copy(call: Call, x: Tensor, out: Tensor) -> None:
+    as_bytes(out).copy_(as_bytes(x))
+
+
+class LocalBackend(BuiltIn):
     name = "local"
+    natives = {"all_reduce": _reduce, "token_reduce_scatter": _reduce, "token_all_gather": _copy}
 
     def why_unavailable(self, group: Group) -> str | None:
         return None if group.size == 1 else "it serves groups of one rank"
-
-    def why_unsupported(self, call: Call, algorithm: str, group: Group) -> str | None:
-        return "it has no fused kernels" if call.fusion or call.kind == Kind.QK_NORM else None
-
-    def is_exact(self, call: Call, algorithm: str) -> bool:
-        return True
 
     def estimate_us(self, call: Call, algorithm: str, group: Group) -> float | None:
         return 0.0
 
     def bind(self, call: Call, algorithm: str, group: Group) -> Runner:
-        if call.adds:
-            return lambda x, out: out.copy_(reduce_in_order([x], call.reduce_op))
-        return lambda x, out: out.copy_(x.view(out.shape))
+        return partial(self.natives[call.op], call)

@@ -1,14 +1,16 @@
 """commkit's kernels on a multicast window, within a host or across one NVLink domain."""
 
+from commkit import cuda
 from commkit.backends import cost
-from commkit.backends.windowed import WindowedBackend, has_two_halves, why_no_kernels
-from commkit.call import Call, Kind
+from commkit.backends.windowed import WindowedBackend
+from commkit.call import Call
 from commkit.group.group import Group
-from commkit.memory import cuda
+from commkit.kernels.launcher import why_no_kernels
 from commkit.memory.vmm import VmmWindow
 
 MAX_RANKS = 72
 _IN_SWITCH_EFFICIENCY = 0.85  # gives the published 480 GB/s of bus bandwidth on 8 ranks
+_STORE_US = 0.02  # an estimate for issuing one more store in each thread
 
 
 class MnnvlBackend(WindowedBackend):
@@ -33,16 +35,17 @@ class MnnvlBackend(WindowedBackend):
         return "in_switch" if algorithm == "two_shot" else algorithm
 
     def is_exact(self, call: Call, algorithm: str) -> bool:
-        return algorithm == "one_shot" or not has_two_halves(call)
+        return algorithm == "one_shot" or "two_shot" not in call.operation.protocols(call)
 
     def estimate_us(self, call: Call, algorithm: str, group: Group) -> float | None:
         link, ranks = cost.link_of(group.topology), group.size
         if not self.is_exact(call, algorithm):  # meet, read through the switch, broadcast
             return cost.transfer_us(link, 5, call.nbytes * (1 + 1 / ranks), _IN_SWITCH_EFFICIENCY)
         # A rank sends once but still receives from all, itself too. What it saves is stores.
-        received = call.nbytes * ranks if has_two_halves(call) else cost.least_bytes(call, ranks)
-        trips = 1 if has_two_halves(call) else cost.least_trips(call)
-        saved_us = 0.02 * (ranks - 3) if call.kind in (Kind.REDUCE, Kind.GATHER) else -0.02
+        trips, received, fans_out = call.operation.traffic(call)
+        if "one_shot" in call.operation.protocols(call):
+            trips, received = 1, call.nbytes * ranks
+        saved_us = _STORE_US * (ranks - 3 if fans_out else -1)
         return cost.transfer_us(link, trips, received) - saved_us
 
     def set_up(self, group: Group) -> None:

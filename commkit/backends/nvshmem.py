@@ -1,36 +1,30 @@
 """NVSHMEM: commkit's kernels on its heap where peers are in reach, and its own collectives."""
 
 import importlib.util
-import itertools
+from collections.abc import Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
 
+from commkit import cuda
 from commkit.backends import cost
-from commkit.backends.distributed import as_bytes, interleave
-from commkit.backends.self_test import KNOWN_CALL, check_known_answer
-from commkit.backends.windowed import (
-    NEEDS_CUDA,
-    WindowedBackend,
-    why_no_kernels,
-    why_no_peer_memory,
-)
-from commkit.call import Call, Kind, Runner
+from commkit.backends.base import BuiltIn
+from commkit.backends.self_test import check_known_answer, known_call
+from commkit.backends.windowed import WindowedBackend, why_no_peer_memory
+from commkit.call import PACKET_BYTES, Call, Runner
+from commkit.dense import as_bytes
 from commkit.group.group import Group, Resource
 from commkit.group.membership import current_world
 from commkit.group.topology import under_mps
-from commkit.kernels.kernel import PACKET_BYTES
+from commkit.kernels.launcher import why_no_kernels
 from commkit.kernels.plans import why_no_float_sum
-from commkit.memory import cuda
 from commkit.memory.nvshmem import TEAM_WORLD, HeapWindow, Library, running_as
 from commkit.memory.workspace import Workspace, workspace_bytes
 
 _STAGING_BYTES = 4 << 20  # each way
 _TYPES = {torch.bfloat16: "bfloat16", torch.float16: "half", torch.float32: "float"}
-_NATIVE_BASE_US, _NATIVE_EFFICIENCY = (
-    60.0,
-    0.2,
-)  # above NCCL everywhere, until tuning says otherwise
+_NATIVE_BASE_US, _NATIVE_EFFICIENCY = 60.0, 0.2  # estimates, chosen to lie above NCCL everywhere
 
 
 class _Staging(Resource):
@@ -44,8 +38,9 @@ class _Staging(Resource):
     def device_bytes(self) -> int:
         return 2 * _STAGING_BYTES
 
-    def run(self, function: str, inputs: list[Tensor], outputs: list[Tensor], longest: int) -> None:
-        """Each side is one flat tensor, or one a rank. Shorter ones are padded to `longest`."""
+    def run(self, function: str, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
+        """Each side is one flat tensor, or one a rank. Shorter ones are padded to the longest."""
+        longest = max(map(len, (*inputs, *outputs)))
         bindings, dtype = self._library.bindings, inputs[0].dtype
         source, target = (buffer.view(dtype) for buffer in self._buffers)
         pack = PACKET_BYTES // dtype.itemsize
@@ -56,20 +51,45 @@ class _Staging(Resource):
             for row, part in enumerate(x[start : start + count] for x in inputs):
                 source[row * count :][: len(part)].copy_(part)
             bindings.barrier_on_stream(TEAM_WORLD, stream)  # peers have read their last result
-            getattr(bindings, function)(
+            getattr(bindings, f"{function}_on_stream")(
                 TEAM_WORLD, target.data_ptr(), source.data_ptr(), count, stream
             )
             for row, part in enumerate(out[start : start + count] for out in outputs):
                 part.copy_(target[row * count :][: len(part)])
 
 
+def _all_reduce(staging: _Staging, call: Call, x: Tensor, out: Tensor) -> None:
+    staging.run(f"{_TYPES[call.dtype]}_sum_reduce", [x.view(-1)], [out.view(-1)])
+
+
+def _reduce_scatter(staging: _Staging, call: Call, x: Tensor, out: Tensor) -> None:
+    shards = x.view(-1).split(call.sizes())
+    staging.run(f"{_TYPES[call.dtype]}_sum_reducescatter", shards, [out.view(-1)])
+
+
+def _all_gather(staging: _Staging, call: Call, x: Tensor, out: Tensor) -> None:
+    shards = as_bytes(out).split([size * x.itemsize for size in call.sizes()])
+    staging.run("uint8_fcollect", [as_bytes(x)], shards)
+
+
+def _all_to_all(staging: _Staging, call: Call, x: Tensor, out: Tensor) -> None:
+    staging.run("uint8_alltoall", as_bytes(x).chunk(call.ranks), as_bytes(out).chunk(call.ranks))
+
+
 class NvshmemBackend(WindowedBackend):
     name = "nvshmem"
     algorithms = ("one_shot", "two_shot", "native")
+    natives = {
+        "all_reduce": _all_reduce,
+        "token_reduce_scatter": _reduce_scatter,
+        "token_all_gather": _all_gather,
+        "all_to_all_single": _all_to_all,
+    }
+    may_end_the_process = True
 
     def why_unavailable(self, group: Group) -> str | None:
         if not group.topology.on_gpu:
-            return NEEDS_CUDA
+            return cuda.NEEDS_CUDA
         if not importlib.util.find_spec("nvshmem"):
             return "nvshmem4py is missing; install commkit[nvshmem]"
         if group.topology.ranks_per_gpu > 1 and not under_mps():
@@ -85,9 +105,7 @@ class NvshmemBackend(WindowedBackend):
     def why_unsupported(self, call: Call, algorithm: str, group: Group) -> str | None:
         if algorithm != "native":
             return _why_native_only(group) or super().why_unsupported(call, algorithm, group)
-        if call.fusion or call.kind == Kind.QK_NORM:
-            return "NVSHMEM's collectives have no fusions"
-        return why_no_float_sum(call)
+        return BuiltIn.why_unsupported(self, call, algorithm, group) or why_no_float_sum(call)
 
     def is_exact(self, call: Call, algorithm: str) -> bool:
         return algorithm != "native" or not call.adds
@@ -95,7 +113,7 @@ class NvshmemBackend(WindowedBackend):
     def estimate_us(self, call: Call, algorithm: str, group: Group) -> float | None:
         if algorithm != "native":
             return super().estimate_us(call, algorithm, group)
-        link, sent = cost.link_of(group.topology), cost.least_bytes(call, group.size)
+        link, sent = cost.link_of(group.topology), call.operation.traffic(call).sent
         return _NATIVE_BASE_US + cost.transfer_us(link, 2 * group.size, sent, _NATIVE_EFFICIENCY)
 
     def workspace(self, group: Group) -> Workspace:
@@ -107,37 +125,14 @@ class NvshmemBackend(WindowedBackend):
     def set_up(self, group: Group) -> None:
         library = _library(group)
         group.resource(_Staging, lambda: _Staging(library, group))
-        check_known_answer(group, lambda: [self.bind(KNOWN_CALL, "native", group)])
+        check_known_answer(group, lambda: [self.bind(known_call(group.size), "native", group)])
         if not _why_native_only(group):
             super().set_up(group)
 
     def bind(self, call: Call, algorithm: str, group: Group) -> Runner:
         if algorithm != "native":
             return super().bind(call, algorithm, group)
-        staging: _Staging = group.find(_Staging)
-        sizes = [size * (1 if call.adds else call.dtype.itemsize) for size in call.sizes()]
-        edges = list(itertools.pairwise([0, *itertools.accumulate(sizes)]))
-
-        def shards(flat: Tensor) -> list[Tensor]:
-            return [flat[begin:end] for begin, end in edges]
-
-        def run(x: Tensor, out: Tensor) -> None:
-            if call.kind == Kind.REDUCE:
-                function = f"{_TYPES[call.dtype]}_sum_reduce_on_stream"
-                staging.run(function, [x.view(-1)], [out.view(-1)], call.numel)
-            elif call.kind == Kind.SCATTER:
-                function = f"{_TYPES[call.dtype]}_sum_reducescatter_on_stream"
-                staging.run(function, shards(x.view(-1)), [out.view(-1)], max(sizes))
-            elif call.kind == Kind.ALL_TO_ALL:
-                both = shards(as_bytes(x)), shards(as_bytes(out))
-                staging.run("uint8_alltoall_on_stream", *both, max(sizes))
-            else:
-                gathered = as_bytes(torch.empty_like(out) if call.run else out)
-                staging.run("uint8_fcollect_on_stream", [as_bytes(x)], shards(gathered), max(sizes))
-                if call.run:
-                    interleave(gathered, out, group.size, call.run * x.itemsize)
-
-        return run
+        return partial(self.natives[call.op], group.find(_Staging), call)
 
 
 def _library(group: Group) -> Library:

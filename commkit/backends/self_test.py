@@ -5,21 +5,24 @@ from collections.abc import Callable, Iterator, Sequence
 
 import torch
 
-from commkit.call import Call, Kind, Runner
+from commkit.call import Call, Runner
 from commkit.errors import UnsupportedError
 from commkit.group.group import Group
+from commkit.kernels import loader
 from commkit.memory.workspace import Workspace
 
 _ELEMENTS = 2048
 _SECONDS = 10.0  # all ranks start together, so a longer wait means that stores are lost
 
-KNOWN_CALL = Call("all_reduce", Kind.REDUCE, torch.bfloat16, 1, _ELEMENTS)
+
+def known_call(ranks: int) -> Call:
+    return Call("all_reduce", torch.bfloat16, ranks, 1, _ELEMENTS)
 
 
 def check_known_answer(
     group: Group, bind: Callable[[], Sequence[Runner]], workspace: Workspace | None = None
 ) -> None:
-    """Collective. Each runner that `bind` returns must all-reduce KNOWN_CALL."""
+    """Collective. Each runner that `bind` returns must run `known_call`."""
     pattern = torch.arange(_ELEMENTS)
 
     def term(rank: int) -> torch.Tensor:
@@ -33,9 +36,13 @@ def check_known_answer(
             if not torch.equal(out.cpu().float(), expected.float()):
                 raise UnsupportedError("known values gave a wrong sum, or never arrived")
 
-    x = term(group.rank).to(group.device, KNOWN_CALL.dtype)
+    def load() -> Sequence[Runner]:
+        with loader.together(group):
+            return bind()
+
+    x = term(group.rank).to(group.device, torch.bfloat16)
     with _on_trial(workspace, group) if workspace else contextlib.nullcontext():
-        runners = group.bootstrap.vote("loading kernels", bind)
+        runners = group.bootstrap.vote("loading kernels", load)
         group.bootstrap.vote("the self-test", run_all)
 
 

@@ -2,25 +2,25 @@
 
 import ctypes
 import importlib.util
-from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor
 
+from commkit import cuda
 from commkit.backends import cost
-from commkit.backends.base import CommBackend
-from commkit.backends.self_test import KNOWN_CALL, check_known_answer
+from commkit.backends.base import BuiltIn
+from commkit.backends.self_test import check_known_answer, known_call
 from commkit.backends.windowed import why_no_peer_memory
-from commkit.call import Call, Kind, PlainRunner, ceil_div, round_up, split_evenly
+from commkit.call import PACKET_BYTES, Call, Runner, round_up, split_evenly
 from commkit.group.group import Group, Resource, refuse_during_capture
 from commkit.kernels.compiler import MIN_CAPABILITY
-from commkit.kernels.kernel import PACKET_BYTES
-from commkit.kernels.launcher import hardware_of
+from commkit.kernels.launcher import launcher_of
 from commkit.kernels.plans import why_no_float_sum
-from commkit.memory import cuda
 from commkit.memory.workspace import shared_workspace
 
-_EXTRA_US, _EFFICIENCY = 1.0, 0.75  # against the CUDA kernels: every poll is a block-wide vote
+# Against the CUDA kernels, as measured on a shared GPU: every poll is a block-wide vote.
+_EXTRA_US, _EFFICIENCY = 1.0, 0.75
 
 
 class _Views(Resource):
@@ -39,75 +39,13 @@ class _Views(Resource):
         return (address - self.own) // PACKET_BYTES
 
 
-class TritonRsagBackend(CommBackend):
-    name = "triton_rsag"
-    algorithms = ("rsag",)
-
-    def why_unavailable(self, group: Group) -> str | None:
-        if reason := why_no_peer_memory(group):
-            return reason
-        if group.topology.capability < MIN_CAPABILITY:
-            return "it needs sm_80 or later"
-        return None if importlib.util.find_spec("triton") else "pip install triton"
-
-    def why_unsupported(self, call: Call, algorithm: str, group: Group) -> str | None:
-        if call.fusion or call.kind in (Kind.QK_NORM, Kind.ALL_TO_ALL):
-            return f"it has no kernel for {call.op}"
-        return why_no_float_sum(call)
-
-    def is_exact(self, call: Call, algorithm: str) -> bool:
-        return True
-
-    def estimate_us(self, call: Call, algorithm: str, group: Group) -> float | None:
-        launches, link = cost.least_trips(call), cost.link_of(group.topology)
-        sent = cost.least_bytes(call, group.size) / launches
-        return launches * (_EXTRA_US + cost.transfer_us(link, 1, sent, _EFFICIENCY))
-
-    def set_up(self, group: Group) -> None:
-        workspace = shared_workspace(group)
-        check_known_answer(group, lambda: [self.bind(KNOWN_CALL, "rsag", group)], workspace)
-
-    def bind(self, call: Call, algorithm: str, group: Group) -> PlainRunner:
-        pack, width = PACKET_BYTES // call.dtype.itemsize, call.run or call.columns
-        if width % pack:
-            wide = round_up(width, pack)
-            padded = replace(call, columns=call.columns // width * wide, run=call.run and wide)
-            return _with_padding(self.bind(padded, algorithm, group), width, wide)
-        if call.kind != Kind.REDUCE:
-            return _half(call, group)
-
-        packets = ceil_div(call.numel, pack)
-        whole = replace(call, rows=packets, columns=pack, counts=split_evenly(packets, group.size))
-        scatter, gather = (
-            _half(replace(whole, kind=k), group) for k in (Kind.SCATTER, Kind.GATHER)
-        )
-
-        def all_reduce(x: Tensor, out: Tensor) -> None:
-            scatter(x, shard := x.new_empty(whole.sizes()[group.rank]))
-            gather(shard, out)
-
-        return all_reduce
-
-
-def _with_padding(run: PlainRunner, width: int, wide: int) -> PlainRunner:
-    """The kernel moves whole packets, so other rows go through padded copies."""
-
-    def padded(x: Tensor, out: Tensor) -> None:
-        source, target = (t.new_zeros((t.numel() // width, wide)) for t in (x, out))
-        source[:, :width] = x.view(-1, width)
-        run(source, target)
-        out.view(-1, width).copy_(target[:, :width])
-
-    return padded
-
-
-def _half(call: Call, group: Group) -> PlainRunner:
+def _half(call: Call, group: Group) -> Runner:
     from commkit.kernels.triton_rsag import plan, rsag_kernel, tile_widths
 
     views = group.resource(_Views, lambda: _Views(group))
     workspace, multicast = views.workspace, views.workspace.window.multicast
     pdl = group.config.pdl and group.topology.capability >= 90
-    launch = plan(call, hardware_of(group), workspace.layout, bool(multicast), pdl)
+    launch = plan(call, launcher_of(group).target.hardware, workspace.layout, bool(multicast), pdl)
     arguments = launch.arguments | {
         "window": views.window,
         "distances": views.distances,
@@ -136,3 +74,61 @@ def _half(call: Call, group: Group) -> PlainRunner:
             rsag_kernel[(launch.blocks,)](*words, launch_id=launch_id, **arguments)
 
     return run
+
+
+def _all_reduce(call: Call, group: Group) -> Runner:
+    packets = call.numel // call.pack
+    whole = call._replace(rows=packets, columns=call.pack, counts=split_evenly(packets, group.size))
+    scatter = _half(whole.part("token_reduce_scatter"), group)
+    gather = _half(whole.part("token_all_gather"), group)
+
+    def run(x: Tensor, out: Tensor) -> None:
+        scatter(x, shard := x.new_empty(whole.sizes()[group.rank]))
+        gather(shard, out)
+
+    return run
+
+
+def _padded(run: Runner, width: int, wide: int, x: Tensor, out: Tensor) -> None:
+    source, target = (t.new_zeros((t.numel() // width, wide)) for t in (x, out))
+    source[:, :width] = x.view(-1, width)
+    run(source, target)
+    out.view(-1, width).copy_(target[:, :width])
+
+
+class TritonRsagBackend(BuiltIn):
+    name = "triton_rsag"
+    algorithms = ("rsag",)
+    natives = {
+        "all_reduce": _all_reduce,
+        **dict.fromkeys(("token_reduce_scatter", "token_all_gather", "all_gather"), _half),
+    }
+
+    def why_unavailable(self, group: Group) -> str | None:
+        if reason := why_no_peer_memory(group):
+            return reason
+        if group.topology.capability < MIN_CAPABILITY:
+            return "it needs sm_80 or later"
+        return None if importlib.util.find_spec("triton") else "pip install triton"
+
+    def why_unsupported(self, call: Call, algorithm: str, group: Group) -> str | None:
+        return super().why_unsupported(call, algorithm, group) or why_no_float_sum(call)
+
+    def estimate_us(self, call: Call, algorithm: str, group: Group) -> float | None:
+        link, (launches, sent, _) = cost.link_of(group.topology), call.operation.traffic(call)
+        return launches * (_EXTRA_US + cost.transfer_us(link, 1, sent / launches, _EFFICIENCY))
+
+    def set_up(self, group: Group) -> None:
+        call, workspace = known_call(group.size), shared_workspace(group)
+        check_known_answer(group, lambda: [self.bind(call, "rsag", group)], workspace)
+
+    def bind(self, call: Call, algorithm: str, group: Group) -> Runner:
+        if not call.is_ragged:
+            return self.natives[call.op](call, group)
+        # The kernel moves whole packets, so other rows go through padded copies.
+        width = call.run or (call.columns if call.counts else call.numel)
+        wide, counts = round_up(width, call.pack), tuple(size // width for size in call.sizes())
+        padded = call._replace(
+            rows=call.numel // width, columns=wide, counts=counts, run=call.run and wide
+        )
+        return partial(_padded, self.natives[call.op](padded, group), width, wide)

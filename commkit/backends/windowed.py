@@ -1,32 +1,18 @@
 """What the providers share that run commkit's CUDA kernels on a window."""
 
-from typing import Any
-
-from torch import Tensor
-
 from commkit.backends import cost
-from commkit.backends.base import CommBackend
-from commkit.backends.self_test import KNOWN_CALL, check_known_answer
-from commkit.call import FLOATS, Call, Kind, Runner
-from commkit.errors import UnsupportedError
+from commkit.backends.base import BuiltIn
+from commkit.backends.self_test import check_known_answer, known_call
+from commkit.call import Call, Runner, size_class
+from commkit.cuda import NEEDS_CUDA
 from commkit.group.group import Group
-from commkit.kernels import compiler, launcher, plans
-from commkit.kernels.arguments import set_direct
-from commkit.memory.heap import Heap
-from commkit.memory.layout import lay_out
-from commkit.memory.workspace import Workspace, shared_workspace, workspace_bytes
+from commkit.kernels import plans
+from commkit.kernels.launcher import launcher_of
+from commkit.memory.workspace import Workspace, shared_workspace
 
 MAX_RANKS_ON_HOST = 8
-_STAGED_TRIPS_PER_BARRIER, _STAGED_TRIPS_PER_RANK = 3.5, 0.7  # fitted on a shared GPU
-NEEDS_CUDA = "it needs CUDA tensors, and this group has none"
-
-
-def why_no_kernels(group: Group) -> str | None:
-    if not group.topology.on_gpu:
-        return NEEDS_CUDA
-    if group.topology.capability < compiler.MIN_CAPABILITY:
-        return f"it needs sm_80 or later, and the group has sm_{group.topology.capability}"
-    return compiler.why_no_compiler()
+# These and the efficiencies below were fitted on one H200 under MPS.
+_STAGED_TRIPS_PER_BARRIER, _STAGED_TRIPS_PER_RANK, _DIRECT_TRIPS = 3.5, 0.7, 8
 
 
 def why_no_peer_memory(group: Group) -> str | None:
@@ -42,12 +28,9 @@ def why_no_peer_memory(group: Group) -> str | None:
     return None
 
 
-def has_two_halves(call: Call) -> bool:
-    """Other calls have one protocol, which answers to any name; all-to-all has a staged one too."""
-    return call.kind == Kind.REDUCE and not (call.fusion and call.fusion.sharded)
+class WindowedBackend(BuiltIn):
+    """It runs each op that has a kernel."""
 
-
-class WindowedBackend(CommBackend):
     algorithms: tuple[str, ...] = ("one_shot", "two_shot")
     multicast = False
 
@@ -57,57 +40,40 @@ class WindowedBackend(CommBackend):
     def protocol(self, algorithm: str) -> str:
         return algorithm
 
-    def plan(self, call: Call, algorithm: str, group: Group) -> plans.Plan:
-        layout = lay_out(workspace_bytes(group), group.size)
-        target = plans.Target(group.size, launcher.hardware_of(group), layout, self.multicast)
-        return plans.plan(call, self.protocol(algorithm), target)
-
-    def why_unsupported(self, call: Call, algorithm: str, group: Group) -> str | None:
+    def plan(self, call: Call, algorithm: str, target: plans.Target) -> plans.Plan | str:
+        """Or why there is none."""
         if algorithm == "direct" and not call.direct:
             return "it takes an all_reduce whose input and out= both come from commkit.empty"
-        try:
-            self.plan(call, algorithm, group)
-        except UnsupportedError as error:
-            return str(error)
-        return None
+        target = target._replace(multicast=True) if self.multicast else target
+        return plans.plan_or_refusal(size_class(call), self.protocol(algorithm), target)
 
-    def is_exact(self, call: Call, algorithm: str) -> bool:
-        return True
+    def why_unsupported(self, call: Call, algorithm: str, group: Group) -> str | None:
+        plan = self.plan(call, algorithm, launcher_of(group).target)
+        return plan if isinstance(plan, str) else None
 
     def estimate_us(self, call: Call, algorithm: str, group: Group) -> float | None:
-        link, least = cost.link_of(group.topology), cost.least_bytes(call, group.size)
-        # Where memory is the link, these two also gain from writing less of it.
+        link, (trips, sent, _) = cost.link_of(group.topology), call.operation.traffic(call)
+        own = algorithm if algorithm in call.operation.protocols(call) else None
+        # Where memory is the link, the first two also gain from writing less of it.
         shared = group.topology.link == "shared"
-        if algorithm == "direct":
-            return cost.transfer_us(link, 8, least, 3 if shared else 1.1)
-        if algorithm == "staged" and (has_two_halves(call) or call.kind == Kind.ALL_TO_ALL):
-            barriers = cost.least_trips(call)
-            trips = barriers * _STAGED_TRIPS_PER_BARRIER + group.size * _STAGED_TRIPS_PER_RANK
-            return cost.transfer_us(link, trips, least, 2 if shared else 1)
-        if not has_two_halves(call):
-            return cost.transfer_us(link, cost.least_trips(call), least)
-        if algorithm == "one_shot":
+        if own == "direct":
+            return cost.transfer_us(link, _DIRECT_TRIPS, sent, 3 if shared else 1.1)
+        if own == "staged":
+            waits = trips * _STAGED_TRIPS_PER_BARRIER + group.size * _STAGED_TRIPS_PER_RANK
+            return cost.transfer_us(link, waits, sent, 2 if shared else 1)
+        if own == "one_shot":
             return cost.transfer_us(link, 1, call.nbytes * (group.size - 1))
-        return cost.transfer_us(link, 2, least)
+        return cost.transfer_us(link, trips, sent)
 
     def set_up(self, group: Group) -> None:
-        workspace = self.workspace(group)
-
-        def bind_both() -> list[Runner]:
-            both = (self.plan(KNOWN_CALL, name, group) for name in ("one_shot", "two_shot"))
-            return [launcher.runner(plan, group, workspace) for plan in both]
-
-        check_known_answer(group, bind_both, workspace)
+        call, workspace = known_call(group.size), self.workspace(group)
+        both = "one_shot", "two_shot"
+        check_known_answer(
+            group, lambda: [self.bind(call, name, group) for name in both], workspace
+        )
 
     def bind(self, call: Call, algorithm: str, group: Group) -> Runner:
-        plan, workspace = self.plan(call, algorithm, group), self.workspace(group)
-        if algorithm != "direct":
-            return launcher.runner(plan, group, workspace)
-        heap = group.find(Heap)
-
-        def set_tensors(args: Any, x: Tensor, out: Tensor) -> None:
-            source, target = heap.locate(x.data_ptr()), heap.locate(out.data_ptr())
-            identity = hash((source, target, call.numel, FLOATS.index(call.dtype)))
-            set_direct(args, heap.on_every_rank(source), heap.on_every_rank(target), identity)
-
-        return launcher.runner(plan, group, workspace, set_tensors)
+        launcher = launcher_of(group)
+        plan = self.plan(call, algorithm, launcher.target)
+        assert isinstance(plan, plans.Plan), plan
+        return launcher.runner(plan, call, self.workspace(group))

@@ -8,9 +8,9 @@ from typing import Any
 
 from tqdm import tqdm
 
+from commkit.call import OPS
 from commkit.cli import options, workloads
 from commkit.cli.world import hardware, open_world
-from commkit.config import OPS
 from commkit.selection.router import check_backend
 
 _COLUMNS = "{:>7} {:>11}  {:<20} {:>10} {:>11} {:>10} {:>9}  {}"
@@ -35,8 +35,8 @@ def run(args: argparse.Namespace) -> int:
         for tokens in tqdm(
             world.tokens(args.tokens), args.op, leave=False, disable=not world.speaks
         ):
-            case = workloads.case_for(
-                args.op, tokens, args.hidden, options.DTYPES[args.dtype], world.size
+            case = OPS[args.op].workload(
+                tokens, args.hidden, options.DTYPES[args.dtype], world.size
             )
             row = {"op": args.op, "ranks": world.size, "tokens": tokens, "hidden": args.hidden}
             row |= {"dtype": args.dtype, **world.run(workloads.measure, case, args.backend)}
@@ -67,7 +67,7 @@ def _print_table(title: str, rows: list[dict[str, Any]]) -> None:
                 f"{row['bytes']:,}",
                 f"{row['backend']}:{row['algorithm']}",
                 f"{row['us']:.1f}",
-                "-" if row["busbw_gbps"] is None else f"{row['busbw_gbps']:.2f}",
+                f"{row['busbw_gbps']:.2f}",
                 f"{row['torch_us']:.1f}",
                 f"{row['torch_us'] / row['us']:.2f}x",
                 "correct" if row["correct"] else "WRONG",

@@ -11,13 +11,12 @@ from typing import Any
 
 import torch
 
-from commkit.cli import options, workloads
+from commkit.call import OPS
+from commkit.cases import Case, Problem
+from commkit.cli import options
 from commkit.cli.world import hardware, open_world, world_group
-from commkit.config import OPS
 from commkit.errors import UnsupportedError
-from commkit.inspection import call_of
 from commkit.selection.router import router_of
-from commkit.testing.cases import Case, Problem
 from commkit.testing.conformance import check_cases
 from commkit.version import __version__
 
@@ -33,7 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def _try_provider(name: str) -> dict[str, Any]:
     group = world_group()
     router, case = router_of(group), Case("all_reduce", (4, 1024))
-    call = call_of(case.op, case.shape, case.dtype, group.rank, group.size)
+    call = Problem(case, group.size, "meta").call
     usable = [option for option in router.options(call, name) if not option.refusal]
     if not router.unavailable[name] and all(option.us is None for option in usable):
         return {"works": None, "status": "available when named; not tested"}
@@ -51,10 +50,10 @@ def _try_provider(name: str) -> dict[str, Any]:
 
 def _route(op: str, tokens: int) -> str:
     group = world_group()
-    case = workloads.case_for(op, tokens, _HIDDEN, torch.bfloat16, group.size)
-    call = workloads.call_for(Problem(case, group.size, "meta"))
+    case = OPS[op].workload(tokens, _HIDDEN, torch.bfloat16, group.size)
+    call = Problem(case, group.size, "meta").call
     try:
-        return router_of(group).choose(call)[0].label
+        return router_of(group).choose(call).label
     except UnsupportedError:
         return "none"
 

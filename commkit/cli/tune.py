@@ -7,13 +7,14 @@ from typing import Any
 
 from tqdm import tqdm
 
+from commkit.call import OPS
+from commkit.cases import Case, Problem
 from commkit.cli import options, workloads
 from commkit.cli.world import open_world, world_group
-from commkit.config import OPS, read_config
+from commkit.config import read_config
 from commkit.errors import CommError
-from commkit.selection import tuning
+from commkit.selection import registry, tuning
 from commkit.selection.router import router_of
-from commkit.testing.cases import Case, Problem
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -25,7 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="default: COMMKIT_TUNING_FILE, or commkit-tuning.json; other tables in it are kept",
     )
     parser.add_argument(
-        "--op", nargs="+", choices=OPS, default=OPS, metavar="OP", help="default: all"
+        "--op", nargs="+", choices=OPS, default=list(OPS), metavar="OP", help="default: all"
     )
     options.add_sweep(parser)
 
@@ -37,10 +38,11 @@ def _topology() -> str:
 def _measure_all(case: Case) -> list[dict[str, Any]]:
     group = world_group()
     router, rows = router_of(group), []
-    call = workloads.call_for(Problem(case, group.size, "meta"))
+    call = Problem(case, group.size, "meta").call
     for name in router.available():
+        only_when_named = getattr(registry.providers().get(name), "only_when_named", False)
         for option in router.options(call, name):
-            if option.refusal or option.us is None or not router.set_up(name):
+            if option.refusal or only_when_named or not router.set_up(name):
                 continue
             result = workloads.measure(case, option.label)
             if not result["correct"]:
@@ -63,7 +65,7 @@ def run(args: argparse.Namespace) -> int:
         cases = {
             (op, case.shape): case
             for op, count in itertools.product(args.op, tokens)
-            for case in [workloads.case_for(op, count, args.hidden, dtype, world.size)]
+            for case in [OPS[op].workload(count, args.hidden, dtype, world.size)]
         }
         progress = tqdm(cases.values(), "tuning", leave=False, disable=not world.speaks)
         rows = [row for case in progress for row in world.run(_measure_all, case)]

@@ -1,44 +1,27 @@
 """A group that has met: its members, what they agreed on, and what it owns."""
 
+import contextlib
 import dataclasses
 import logging
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 
+from commkit import _torch
 from commkit.config import log, read_config
 from commkit.errors import CommError, CommTimeoutError, ConfigError, MismatchError
 from commkit.group.bootstrap import Bootstrap, by_rank
+from commkit.group.communicators import GlooCommunicator, NcclCommunicator, why_no_nccl
+from commkit.group.resource import Resource
 from commkit.group.topology import Member, Topology, describe_member
 from commkit.group.watchdog import Watchdog
 from commkit.version import __version__
 
 ABORT_STATUS = 70
-
-
-class Resource:
-    """Something that a group owns until shutdown. Closing never waits for an absent peer."""
-
-    def device_bytes(self) -> int:
-        return 0
-
-    def suspend(self) -> None:
-        pass
-
-    def resume(self) -> None:
-        pass
-
-    def close(self) -> None:
-        pass
-
-    def abandon(self) -> None:
-        """The process is ending: threads must stop, and the driver frees the rest."""
-
-
 R = TypeVar("R", bound=Resource)
 
 
@@ -55,7 +38,7 @@ def refuse_during_capture(device: torch.device, what: str) -> None:
 
 
 class Group(Resource):
-    """Constructing one is collective. Providers may use `rank`, `size`, `ranks` and `device`."""
+    """What a provider is given, to use `rank`, `size`, `ranks`, `device` and `process_group`."""
 
     def __init__(
         self, store: dist.Store, name: str, rank: int, ranks: tuple[int, ...], device: torch.device
@@ -65,6 +48,7 @@ class Group(Resource):
         self.size = len(ranks)
         self.failure: CommError | None = None
         self.suspended = False
+        self.in_use = False  # the caller may hold graphs or tensors that point into it
         self.watchdog = Watchdog(f"commkit watchdog of {name}")
         self._owner = os.getpid()
         self._failing = threading.Lock()
@@ -86,8 +70,20 @@ class Group(Resource):
         self.topology = Topology(tuple(Member(**fields) for fields in members))  # type: ignore[arg-type]
         log.info("%s: %s", name, self.topology)
 
+    @property
+    def process_group(self) -> dist.ProcessGroup:
+        """Of these ranks and apart from the caller's: NCCL where that works, and otherwise gloo.
+
+        Its first use is collective.
+        """
+        return (GlooCommunicator if why_no_nccl(self) else NcclCommunicator).of(self).peers
+
     def agree(
-        self, topic: str, settings: dict[str, Any], own: object = None, error: str | None = None
+        self,
+        topic: str,
+        settings: Mapping[str, object],
+        own: object = None,
+        error: str | None = None,
     ) -> list[Any]:
         """Every rank's `own`, once none has an error and all have the same settings."""
         posts = self.bootstrap.exchange(topic, {"settings": settings, "own": own, "error": error})
@@ -107,8 +103,13 @@ class Group(Resource):
         """The group's one resource of that key, made at first use."""
         if key not in self._resources:
             refuse_during_capture(self.device, "allocate")
-            self._resources[key] = make()
+            with _torch.without_callers_modes():
+                self._resources[key] = make()
         return self._resources[key]  # type: ignore[return-value]
+
+    def keep(self, key: object, resource: R) -> R:
+        """For a resource that allocates nothing, and so may appear during a capture."""
+        return self._resources.setdefault(key, resource)  # type: ignore[return-value]
 
     def find(self, key: object) -> Any:
         return self._resources.get(key)
@@ -175,10 +176,17 @@ class Group(Resource):
             self.suspended = False
 
     def close(self) -> None:
+        if os.getpid() != self._owner:  # a forked child has none of its threads or mappings
+            return
+        with contextlib.ExitStack() as closing:  # whatever fails, the rest is closed
+            for key in list(self._resources):
+                closing.callback(self.discard, key)
+            closing.callback(self._stop)
+            self.wait_for_device()
+
+    def _stop(self) -> None:
         self.watchdog.stop()
         self.failure = self.failure or CommError(f"{self.name} was shut down")
-        for key in reversed(list(self._resources)):
-            self.discard(key)
 
     def abandon(self) -> None:
         if os.getpid() != self._owner:  # a forked child would wait for threads that it lacks

@@ -2,47 +2,55 @@
 
 import contextlib
 import operator
-from collections.abc import Sequence
-from dataclasses import dataclass
+import secrets
+import weakref
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import NamedTuple, TypeVar
 
 import torch
 import torch.distributed as dist
-from torch.distributed import distributed_c10d as c10d
 
-from commkit.errors import CommError
-from commkit.group.group import Group
+from commkit import _torch
+from commkit.call import Place
+from commkit.errors import CommError, ConfigError, MismatchError
+from commkit.group.group import Group, is_capturing
 
+T = TypeVar("T")
 GroupLike = Sequence[int] | dist.ProcessGroup | Group | None
 
-_groups: dict[tuple[object, str], Group] = {}  # in order of set-up, which all members share
-_world: dist.ProcessGroup | None = None
+
+class Membership(NamedTuple):
+    identity: object  # a tuple of global ranks, the id of a ProcessGroup, or a Group
+    place: Place
+    ranks: tuple[int, ...]  # global ones, or 0 to W - 1 for a ProcessGroup that has none
+    owner: dist.ProcessGroup | Group  # whose store it meets on, and whose end it shares
+
+
+world_tag = ""  # changes when a ProcessGroup is destroyed, for compiled graphs to guard on
+_groups: dict[tuple[object, str, int], Group] = {}  # in order of set-up, which all members share
+_watched: set[int] = set()  # the ids of ProcessGroups
+_orphans: list[Group] = []  # their ProcessGroup is gone, and they wait for a safe moment to close
 _abandoned: list[Group] = []  # still referenced, since kernels may be running on their memory
 
 
-@dataclass(frozen=True)
-class Membership:
-    identity: object  # a tuple of global ranks, or a ProcessGroup
-    rank: int
-    ranks: tuple[int, ...]  # global ones, or 0 to W - 1 for a ProcessGroup that has none
-
-
 def current_world() -> dist.ProcessGroup | None:
-    return c10d._world._default_pg  # type: ignore[no-any-return]
+    return dist.group.WORLD
 
 
 def identify(group: GroupLike) -> Membership:
     """Checks the argument. Nothing is sent."""
     if isinstance(group, Group):
-        return Membership(group, group.rank, group.ranks)
+        return Membership(group, Place(group.rank, group.size), group.ranks, group)
     world = current_world()
-    if isinstance(group, dist.ProcessGroup) and group is not world:
-        known = c10d._world.pg_group_ranks.get(group)
-        return Membership(group, group.rank(), tuple(known or range(group.size())))
+    if group is not None and group is not world and isinstance(group, dist.ProcessGroup):
+        known = _torch.global_ranks(group) or tuple(range(group.size()))
+        return Membership(id(group), Place(group.rank(), len(known)), known, group)
     if world is None:
         raise CommError("call torch.distributed.init_process_group() before using commkit")
     if group is None or group is world:
         everyone = tuple(range(world.size()))
-        return Membership(everyone, world.rank(), everyone)
+        return Membership(everyone, Place(world.rank(), len(everyone)), everyone, world)
     if isinstance(group, set | frozenset | dict):
         raise TypeError(f"group must be in rank order, not a {type(group).__name__}")
     try:
@@ -56,38 +64,50 @@ def identify(group: GroupLike) -> Membership:
         raise ValueError(f"group must list distinct ranks below {world.size()}, not {ranks}")
     if world.rank() not in ranks:
         raise ValueError(f"group {ranks} does not include this rank, {world.rank()}")
-    return Membership(ranks, ranks.index(world.rank()), ranks)
+    return Membership(ranks, Place(ranks.index(world.rank()), len(ranks)), ranks, world)
 
 
 def join(member: Membership, device: torch.device) -> Group:
     """The group for tensors on `device`; collective the first time."""
-    if device.type not in ("cpu", "cuda"):
-        raise ValueError(f"tensor must be on the CPU or a CUDA device, not on {device}")
-    if _abandoned:
-        raise CommError("commkit has closed, as the process is exiting")
-    if isinstance(member.identity, Group) and member.identity.device == device:
-        return member.identity
-    _forget_destroyed_world()
-    key = member.identity, device.type
-    if key not in _groups:
-        if isinstance(member.identity, dist.ProcessGroup):
-            store, name = member.identity.get_group_store(), f"process group {member.ranks}"
-        elif isinstance(member.identity, Group):
-            store, name = member.identity.bootstrap.store, member.identity.name
+    owner, key = member.owner, (member.identity, device.type, id(member.owner))
+    if (group := _groups.get(key)) is None:
+        if device.type not in ("cpu", "cuda"):
+            raise ValueError(f"tensor must be on the CPU or a CUDA device, not on {device}")
+        if _abandoned:
+            raise CommError("commkit has closed, as the process is exiting")
+        if isinstance(owner, Group) and owner.device == device:
+            return owner
+        _close_orphans()
+        store: dist.Store
+        if isinstance(owner, Group):
+            store, name = owner.bootstrap.store, owner.name
         else:
-            store, name = c10d._get_default_store(), f"group {member.ranks}"
-        _groups[key] = Group(store, name, member.rank, member.ranks, device)
-    group = _groups[key]
+            _watch(owner)
+            kind = "group" if isinstance(member.identity, tuple) else "process group"
+            store, name = owner.get_group_store(), f"{kind} {member.ranks}"
+        group = _groups[key] = Group(store, name, member.place.rank, member.ranks, device)
     if group.device != device:
         raise ValueError(f"tensor is on {device}, but {group.name} was set up on {group.device}")
     return group
 
 
+def with_group(member: Membership, device: torch.device, work: Callable[[Group], T]) -> T:
+    """Does `work` on the group, which must be healthy."""
+    group = join(member, device)
+    try:
+        group.require_healthy()
+        return work(group)
+    except (ConfigError, MismatchError):
+        if not group.in_use:  # all ranks are here, and the next call reads the settings again
+            _close([key for key, live in _groups.items() if live is group])
+        raise
+
+
 def live_groups(group: GroupLike = None) -> list[Group]:
     """Those set up for `group` so far; for None, all of this process."""
-    _forget_destroyed_world()
+    _close_orphans()
     identity = None if group is None else identify(group).identity
-    return [live for (key, _), live in _groups.items() if identity in (None, key, live)]
+    return [live for key, live in _groups.items() if identity in (None, key[0], live)]
 
 
 def resolve_device(device: torch.device | str | None = None) -> torch.device:
@@ -98,32 +118,53 @@ def resolve_device(device: torch.device | str | None = None) -> torch.device:
     return device
 
 
-def close_groups(identity: object = None) -> None:
-    """Those of one identity, or all. One that fails to close does not keep the others open."""
-    with contextlib.ExitStack() as last_first:
-        for key in [key for key in _groups if identity in (None, key[0])]:
-            group = _groups.pop(key)
-            last_first.callback(group.close)
-            last_first.callback(group.wait_for_device)
+def close_groups(group: GroupLike = None) -> None:
+    chosen = live_groups(group)
+    _close([key for key, live in _groups.items() if live in chosen])
 
 
-def forget(group: Group) -> None:
-    for key in [key for key, live in _groups.items() if live is group]:
-        _groups.pop(key).close()
+def _close(keys: list[tuple[object, str, int]]) -> None:
+    """Last first. One that fails to close does not keep the others open."""
+    with contextlib.ExitStack() as closing:
+        for key in keys:
+            closing.callback(_groups.pop(key).close)
+
+
+def watch_world() -> None:
+    if (world := current_world()) is not None:
+        _watch(world)
+
+
+def _watch(owner: dist.ProcessGroup) -> None:
+    """A group outside torch's registry is never destroyed, so its last reference counts."""
+    if (owner_id := id(owner)) not in _watched:
+        _watched.add(owner_id)
+        if _torch.global_ranks(owner):
+            _torch.on_destroy(owner, partial(_orphan, owner_id, True))
+        else:  # the garbage collector may run anywhere, so closing waits for the next call
+            weakref.finalize(owner, partial(_orphan, owner_id, False)).atexit = False
+
+
+def _orphan(owner_id: int, close_now: bool) -> None:
+    global world_tag
+    _watched.discard(owner_id)
+    world_tag = secrets.token_hex(4)
+    for key in [key for key in list(_groups) if key[2] == owner_id]:
+        _orphans.append(group := _groups.pop(key))
+        group.failure = group.failure or CommError(f"{group.name} was destroyed")
+    if close_now:
+        _close_orphans()
+
+
+def _close_orphans() -> None:
+    while _orphans and not is_capturing(_orphans[-1].device):
+        _orphans.pop().close()
 
 
 def abandon_all() -> None:
     """At exit: no thread may be inside a library while Python unloads it."""
-    global _world
-    _world = None
-    for key in list(_groups):
-        _abandoned.append(group := _groups.pop(key))
+    _abandoned.extend([*_groups.values(), *_orphans])
+    _groups.clear()
+    _orphans.clear()
+    for group in _abandoned:
         group.abandon()
-
-
-def _forget_destroyed_world() -> None:
-    global _world
-    if _world is not current_world():
-        if _world is not None:
-            close_groups()
-        _world = current_world()

@@ -5,7 +5,7 @@ import os
 import torch
 from torch.distributed import ProcessGroup
 
-from commkit.ops import all_reduce
+from commkit import all_reduce
 
 
 def adopt(group: ProcessGroup, device: torch.device) -> None:

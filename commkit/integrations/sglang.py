@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from commkit import ops
+import commkit
 from commkit.config import read_flag
 from commkit.group.membership import close_groups
 from commkit.integrations.engine import adopt
@@ -29,7 +29,7 @@ class CommkitAllReduce:
         return True
 
     def custom_all_reduce(self, input: Tensor) -> Tensor:
-        return ops.all_reduce(input, self._group)
+        return commkit.all_reduce(input, self._group)
 
     def capture(self) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext()  # graphs need no buffers registered

@@ -5,7 +5,8 @@ from typing import Any
 from torch import Tensor
 from vllm.distributed.device_communicators.cuda_communicator import CudaCommunicator
 
-from commkit import lifetime, ops
+import commkit
+from commkit import lifetime
 from commkit.group.membership import close_groups
 from commkit.integrations.engine import adopt
 
@@ -21,18 +22,22 @@ class CommkitCommunicator(CudaCommunicator):
             adopt(self.cpu_group, self.device)
 
     def all_reduce(self, input_: Tensor) -> Any:
-        return ops.all_reduce(input_, self.cpu_group) if self._ours else super().all_reduce(input_)
+        return (
+            commkit.all_reduce(input_, self.cpu_group) if self._ours else super().all_reduce(input_)
+        )
 
     def all_gather(self, input_: Tensor, dim: int = -1) -> Any:
         if not self._ours:
             return super().all_gather(input_, dim)
-        return ops.all_gather(input_, self.cpu_group, dim)
+        return commkit.all_gather(input_, self.cpu_group, dim)
 
     def reduce_scatter(self, input_: Tensor, dim: int = -1) -> Any:
         if not self._ours:
             return super().reduce_scatter(input_, dim)
         return (
-            ops.reduce_scatter(input_.movedim(dim, 0), self.cpu_group).movedim(0, dim).contiguous()
+            commkit.reduce_scatter(input_.movedim(dim, 0), self.cpu_group)
+            .movedim(0, dim)
+            .contiguous()
         )
 
     def reduce_scatterv(self, input_: Tensor, dim: int = -1, sizes: list[int] | None = None) -> Any:
@@ -40,7 +45,7 @@ class CommkitCommunicator(CudaCommunicator):
             return super().reduce_scatterv(input_, dim, sizes)
         if sizes is None:
             return self.reduce_scatter(input_, dim)
-        rows = ops.token_reduce_scatter(input_.movedim(dim, 0), self.cpu_group, sizes)
+        rows = commkit.token_reduce_scatter(input_.movedim(dim, 0), self.cpu_group, sizes)
         return rows.movedim(0, dim).contiguous()
 
     def all_gatherv(
@@ -50,7 +55,7 @@ class CommkitCommunicator(CudaCommunicator):
             return super().all_gatherv(input_, dim, sizes)
         if not isinstance(input_, Tensor):
             return [self.all_gatherv(x, dim, sizes) for x in input_]
-        return ops.token_all_gather(
+        return commkit.token_all_gather(
             input_, self.cpu_group, sizes or [len(input_)] * self.world_size
         )
 

@@ -1,23 +1,27 @@
 """NVRTC, with a cache on disk that is keyed by content and published by rename."""
 
 import contextlib
+import fcntl
 import hashlib
 import os
 import tempfile
 import time
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 from commkit.config import log
 from commkit.errors import CommError
-from commkit.kernels.kernel import csrc
+from commkit.kernels.kernel import headers
 
 MIN_CAPABILITY = 80
 # No contraction: the contract rounds each product before it is added.
 _OPTIONS = ("--std=c++17", "--fmad=false", "--device-as-default-execution-space")
 _WITH_FP4 = (100, 103, 120, 121)
 _DIGEST_BYTES = 32
+_PATIENCE_SECONDS = 30.0  # with another builder; the slowest kernel takes about two
 
 
 def arch_of(capability: int) -> str:
@@ -43,19 +47,13 @@ def why_no_compiler() -> str | None:
 
 
 @cache
-def _headers() -> dict[bytes, bytes]:
-    paths = sorted(csrc().rglob("*.cuh"))
-    return {path.relative_to(csrc()).as_posix().encode(): path.read_bytes() for path in paths}
-
-
-@cache
 def _toolchain_digest() -> bytes:
-    return hashlib.sha256(repr((_nvrtc("nvrtcVersion"), _OPTIONS, _headers())).encode()).digest()
+    return hashlib.sha256(repr((_nvrtc("nvrtcVersion"), _OPTIONS, headers())).encode()).digest()
 
 
 def compile_source(source: str, arch: str, output: str = "CUBIN") -> bytes:
     """`output` is CUBIN or PTX."""
-    names, texts = list(_headers()), list(_headers().values())
+    names, texts = ([text.encode() for text in side] for side in (headers(), headers().values()))
     program = _nvrtc("nvrtcCreateProgram", source.encode(), b"kernel.cu", len(names), texts, names)
 
     def fetch(what: str) -> bytes:
@@ -74,22 +72,54 @@ def compile_source(source: str, arch: str, output: str = "CUBIN") -> bytes:
         _nvrtc("nvrtcDestroyProgram", program)
 
 
+def cubins(jobs: Sequence[tuple[str, str]], cache_dir: Path, builders: int = 1) -> Iterator[bytes]:
+    """For each source and architecture, side by side. `builders` processes share the cores."""
+    with ThreadPoolExecutor(max(1, len(os.sched_getaffinity(0)) // builders)) as pool:
+        yield from pool.map(lambda job: cubin(job[0], job[1], cache_dir), jobs)
+
+
 def cubin(source: str, arch: str, cache_dir: Path) -> bytes:
     key = hashlib.sha256(_toolchain_digest() + arch.encode() + source.encode()).hexdigest()
     path = cache_dir / f"{arch}-{key[:40]}.cubin"
+    if image := _cached(path):
+        return image
+    with _one_builder(path):
+        if image := _cached(path):
+            return image
+        start = time.monotonic()
+        image = compile_source(source, arch)
+        log.debug("compiled %s in %.2f s:\n%s", path.name, time.monotonic() - start, source)
+        try:
+            publish(path, image + hashlib.sha256(image).digest())
+        except OSError as error:
+            log.info("the kernel cache is not writable: %s", error)
+        return image
+
+
+def _cached(path: Path) -> bytes | None:
     with contextlib.suppress(OSError):
         entry = path.read_bytes()
-        image = entry[:-_DIGEST_BYTES]
-        if hashlib.sha256(image).digest() == entry[-_DIGEST_BYTES:]:
-            return image
-    start = time.monotonic()
-    image = compile_source(source, arch)
-    log.debug("compiled %s in %.2f s:\n%s", path.name, time.monotonic() - start, source)
-    try:
-        publish(path, image + hashlib.sha256(image).digest())
-    except OSError as error:
-        log.info("the kernel cache is not writable: %s", error)
-    return image
+        if hashlib.sha256(entry[:-_DIGEST_BYTES]).digest() == entry[-_DIGEST_BYTES:]:
+            return entry[:-_DIGEST_BYTES]
+    return None
+
+
+@contextlib.contextmanager
+def _one_builder(path: Path) -> Iterator[None]:
+    """Only saves work: without the lock, several processes publish the same bytes."""
+    lock, deadline = path.with_suffix(".lock"), time.monotonic() + _PATIENCE_SECONDS
+    with contextlib.ExitStack() as held:
+        with contextlib.suppress(OSError):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            file = held.enter_context(lock.open("w"))
+            held.callback(lock.unlink, missing_ok=True)
+            while time.monotonic() < deadline:
+                try:
+                    fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    break
+                except BlockingIOError:
+                    time.sleep(0.01)
+        yield
 
 
 def publish(path: Path, content: bytes) -> None:

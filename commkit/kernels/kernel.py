@@ -1,14 +1,15 @@
 """A kernel: a few constants and the headers that they specialise."""
 
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 
 import torch
 
-PACKET_BYTES = 16
+from commkit.call import PACKET_BYTES, Header
+
 WARP = 32
-ELEMENTS = {
+_ELEMENTS = {
     torch.bfloat16: "bf16",
     torch.float16: "f16",
     torch.float32: "f32",
@@ -16,6 +17,7 @@ ELEMENTS = {
     torch.int32: "i32",
     torch.int64: "i64",
 }
+_UNNAMED = ("none", "load", "store", "unicast")  # parts that a kernel's name takes for granted
 
 
 def csrc() -> Path:
@@ -24,8 +26,14 @@ def csrc() -> Path:
     return package / "csrc" if (package / "csrc").is_dir() else package.parent / "csrc"
 
 
+@cache
+def headers() -> dict[str, str]:
+    paths = sorted(csrc().rglob("*.cuh"))
+    return {path.relative_to(csrc()).as_posix(): path.read_text("utf-8") for path in paths}
+
+
 @dataclass(frozen=True)
-class Shape:
+class Tiling:
     """How a row is spread over threads."""
 
     threads: int
@@ -45,53 +53,53 @@ class Shape:
 class Kernel:
     """csrc/core/arguments.cuh says what the constants mean."""
 
-    name: str  # of its header in csrc/kernels
-    parts: tuple[str, ...]  # transport, source, protocol, quantiser and epilogue
+    parts: tuple[Header, ...]  # in order of inclusion, with the file of csrc/kernels last
     dtype: torch.dtype
     ranks: int
     shards: int
-    shape: Shape
+    tiling: Tiling
     boxes: int
-    ragged: bool
-    extras: tuple[tuple[str, int | torch.dtype], ...] = ()  # what only some parts ask for
-    signals_early: bool = False
+    staged: bool = False  # it uses the staging pool, and no mailboxes
+    ragged: bool = False
 
-    @property
+    @cached_property
     def entry(self) -> str:
-        return f"commkit_{self.name}"
-
-    @property
-    def is_staged(self) -> bool:
-        return self.name.startswith("staged")
+        """As a profile shows it, such as commkit_all_reduce_one_shot_rms_norm_fp8_static."""
+        kinds = ("kernels", "protocol", "transport", "source", "epilogue", "quant")
+        names = dict(part.path.split("/") for part in self.parts)
+        words = [names[kind] for kind in kinds if names.get(kind, "none") not in _UNNAMED]
+        return "_".join(["commkit", *words])
 
     @property
     def tile_bytes(self) -> int:
-        return self.boxes * self.shape.threads * PACKET_BYTES
+        return self.boxes * self.tiling.threads * PACKET_BYTES
 
     @cached_property
-    def source(self) -> str:
-        constants: dict[str, int | torch.dtype] = {
+    def constants(self) -> dict[str, int | torch.dtype]:
+        return {
             "Element": self.dtype,
             "kRanks": self.ranks,
             "kShards": self.shards,
-            "kThreads": self.shape.threads,
-            "kBlocksPerSm": self.shape.blocks_per_sm,
-            "kPackets": self.shape.packets,
-            "kCluster": self.shape.cluster,
-            "kTokens": self.shape.tokens,
+            "kThreads": self.tiling.threads,
+            "kBlocksPerSm": self.tiling.blocks_per_sm,
+            "kPackets": self.tiling.packets,
+            "kCluster": self.tiling.cluster,
+            "kTokens": self.tiling.tokens,
             "kBoxes": self.boxes,
-            "kOneRow": self.shape.one_row,
+            "kOneRow": self.tiling.one_row,
             "kRagged": self.ragged,
-            "kStreamed": self.shape.streamed,
-            "kSignalsEarly": self.signals_early,
+            "kStreamed": self.tiling.streamed,
             "kBounded": True,
-            **dict(self.extras),
+            **{name: value for part in self.parts for name, value in part.constants},
         }
-        lines = ['#include "core/types.cuh"', "namespace commkit {"]
-        for name, value in constants.items():
+
+    @cached_property
+    def source(self) -> str:
+        lines = [f"#define KERNEL_NAME {self.entry}", '#include "core/types.cuh"']
+        lines.append("namespace commkit {")
+        for name, value in self.constants.items():
             if isinstance(value, torch.dtype):
-                lines.append(f"using {name} = {ELEMENTS[value]};")
+                lines.append(f"using {name} = {_ELEMENTS[value]};")
             else:
                 lines.append(f"constexpr {type(value).__name__} {name} = {str(value).lower()};")
-        headers = (*self.parts, f"kernels/{self.name}")
-        return "\n".join([*lines, "}", *(f'#include "{header}.cuh"' for header in headers), ""])
+        return "\n".join([*lines, "}", *(f'#include "{part.path}.cuh"' for part in self.parts), ""])

@@ -1,97 +1,106 @@
 """Hands plans to the CUDA driver."""
 
 import ctypes
-from collections.abc import Callable
-from typing import Any
+from functools import cached_property
 
-import torch
-
-from commkit.call import Runner
-from commkit.group.group import Group, refuse_during_capture
-from commkit.kernels import compiler
-from commkit.kernels.arguments import WindowView, fixed_arguments, setter_for
-from commkit.kernels.kernel import Kernel
-from commkit.kernels.plans import Plan
-from commkit.kernels.shapes import Hardware
-from commkit.memory import cuda
-from commkit.memory.workspace import Workspace
-
-# Kept until the process ends, like the cache on disk: bounded by the kernels that it uses.
-_functions: dict[tuple[Kernel, torch.device], Any] = {}
+from commkit import _torch, cuda
+from commkit.call import FLOATS, Call, Runner, size_class
+from commkit.group.group import Group, Resource
+from commkit.kernels import compiler, loader, plans
+from commkit.kernels.kernel import Tiling
+from commkit.kernels.plans import Plan, Target, WindowView
+from commkit.kernels.tilings import Hardware
+from commkit.memory.workspace import Workspace, workspace_bytes
 
 
-def hardware_of(group: Group) -> Hardware:
-    return Hardware.under(group.config, group.topology.sms, group.topology.capability)
+def why_no_kernels(group: Group) -> str | None:
+    if not group.topology.on_gpu:
+        return cuda.NEEDS_CUDA
+    if group.topology.capability < compiler.MIN_CAPABILITY:
+        return f"it needs sm_80 or later, and the group has sm_{group.topology.capability}"
+    return compiler.why_no_compiler()
 
 
-def load(kernel: Kernel, group: Group) -> Any:
-    if (kernel, group.device) not in _functions:
-        refuse_during_capture(group.device, "compile or load a kernel")
-        arch = compiler.arch_of(group.topology.members[group.rank].capability)
-        image = compiler.cubin(kernel.source, arch, group.config.cache_dir)
-        with cuda.context(group.device):
-            module = cuda.call("cuModuleLoadData", image)
-            function = cuda.call("cuModuleGetFunction", module, kernel.entry.encode())
-            cuda.call("cuFuncLoad", function)  # a lazy load would wait for running kernels
-        _functions[kernel, group.device] = function
-    return _functions[kernel, group.device]
+class _Grid:
+    """A launch configuration, and the blocks and the stream that it was last given."""
 
-
-def view_in(workspace: Workspace) -> WindowView:
-    group, window = workspace.group, workspace.window
-    report, ticks = ctypes.addressof(workspace.report), workspace.timeout_ticks
-    return WindowView(group.rank, tuple(window.addresses), window.multicast, report, ticks)
-
-
-def _launch_config(plan: Plan, dependent: bool) -> Any:
-    driver, shape = cuda.bindings(), plan.kernel.shape
-    attributes = []
-    if dependent:
-        attributes.append(attribute := driver.CUlaunchAttribute())
-        attribute.id = (
-            driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+    def __init__(self, tiling: Tiling, dependent: bool) -> None:
+        driver, attributes = cuda.bindings(), []
+        ids = driver.CUlaunchAttributeID
+        if dependent:
+            attributes.append(attribute := driver.CUlaunchAttribute())
+            attribute.id = ids.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+            attribute.value.programmaticStreamSerializationAllowed = 1
+        if tiling.cluster > 1:
+            attributes.append(attribute := driver.CUlaunchAttribute())
+            attribute.id = ids.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
+            size = attribute.value.clusterDim
+            size.x, size.y, size.z = tiling.cluster, 1, 1
+        self.config = config = driver.CUlaunchConfig()
+        config.gridDimY = config.gridDimZ = config.blockDimY = config.blockDimZ = 1
+        config.blockDimX, config.attrs, config.numAttrs = (
+            tiling.threads,
+            attributes,
+            len(attributes),
         )
-        attribute.value.programmaticStreamSerializationAllowed = 1
-    if shape.cluster > 1:
-        attributes.append(attribute := driver.CUlaunchAttribute())
-        attribute.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
-        size = attribute.value.clusterDim
-        size.x, size.y, size.z = shape.cluster, 1, 1
-    config = driver.CUlaunchConfig()
-    config.gridDimX, config.gridDimY, config.gridDimZ = plan.blocks, 1, 1
-    config.blockDimX, config.blockDimY, config.blockDimZ = shape.threads, 1, 1
-    config.attrs, config.numAttrs = attributes, len(attributes)
-    return config
+        self.blocks = self.stream = 0
 
 
-def runner(
-    plan: Plan,
-    group: Group,
-    workspace: Workspace | None = None,
-    set_tensors: Callable[..., None] | None = None,
-) -> Runner:
-    """All that can be done once is done here; a call fills in its tensors and launches."""
-    function = load(plan.kernel, group)
-    args = fixed_arguments(plan, view_in(workspace) if workspace else WindowView())
-    args.parameters = ctypes.c_void_p(ctypes.addressof(args))  # lives as long as `args`
-    parameters = ctypes.addressof(args.parameters)
-    config = _launch_config(plan, group.config.pdl and group.topology.capability >= 90)
-    fill = set_tensors or setter_for(plan)
-    launch, device = cuda.bindings().cuLaunchKernelEx, group.device.index
-    current_device, current_stream = torch._C._cuda_getDevice, torch._C._cuda_getCurrentRawStream
-    last_stream = 0
+class Launcher(Resource):
+    """A group's launches. What a size class shares is kept, so that a new size costs little."""
 
-    def run(*tensors: object) -> None:
-        nonlocal last_stream
-        fill(args, *tensors)
-        if workspace is not None:
-            if workspace.report.fault:
-                workspace.raise_fault()
-            args.launch_id = workspace.next_launch_id()
-        if (stream := current_stream(device)) != last_stream:
-            config.hStream = last_stream = stream
-        if current_device() != device or launch(config, function, parameters, 0)[0]:
-            with cuda.context(group.device):  # this thread has another context, or none yet
-                cuda.call("cuLaunchKernelEx", config, function, parameters, 0)
+    def __init__(self, group: Group) -> None:
+        self._group = group
+        self._known: dict[object, tuple[loader.Function, ctypes.Structure, _Grid]] = {}
 
-    return run
+    @cached_property
+    def target(self) -> Target:
+        group, topology = self._group, self._group.topology
+        hardware = Hardware.under(group.config, topology.sms, topology.capability)
+        return Target(group.size, hardware, workspace_bytes(group))
+
+    def local(self, call: Call, protocol: str = "none") -> Runner | None:
+        """The call's kernel without an exchange, or None where torch must do the work."""
+        if call.dtype not in FLOATS or why_no_kernels(self._group):
+            return None
+        plan = plans.plan_or_refusal(size_class(call), protocol, Target(1, self.target.hardware))
+        return None if isinstance(plan, str) else self.runner(plan, call)
+
+    def runner(self, plan: Plan, call: Call, workspace: Workspace | None = None) -> Runner:
+        """All that can be done once is done here; a call fills in its tensors and launches."""
+        group, key = self._group, (plan, workspace and workspace.view)
+        if (known := self._known.get(key)) is None or known[0].handle is None:
+            template = plan.arguments(WindowView(*workspace.view) if workspace else WindowView())
+            grid = _Grid(plan.kernel.tiling, group.config.pdl and group.topology.capability >= 90)
+            known = self._known[key] = loader.load(plan.kernel, group), template, grid
+        function, template, grid = known
+        args = type(template).from_buffer_copy(template)
+        blocks, config = plan.set_sizes(args, call), grid.config
+        fill = call.operation.setter(call, plan.kernel, group)
+        pointer = ctypes.c_void_p(ctypes.addressof(args))
+        launch, device = cuda.bindings().cuLaunchKernelEx, group.device.index
+        current_device, current_stream = _torch.current_device, _torch.current_stream
+
+        def run(*operands: object) -> None:
+            fill(args, *operands)
+            if workspace is not None:
+                if workspace.report.fault:
+                    workspace.raise_fault()
+                args.launch_id = workspace.next_launch_id()
+            if (stream := current_stream(device)) != grid.stream:
+                config.hStream = grid.stream = stream
+            if blocks != grid.blocks:
+                config.gridDimX = grid.blocks = blocks
+            parameters = ctypes.addressof(pointer)
+            if current_device() != device or launch(config, function.handle, parameters, 0)[0]:
+                with cuda.context(group.device):  # this thread has another context, or none yet
+                    cuda.call("cuLaunchKernelEx", config, function.handle, parameters, 0)
+
+        return run
+
+    def close(self) -> None:
+        self._known.clear()
+
+
+def launcher_of(group: Group) -> Launcher:
+    return group.find(Launcher) or group.keep(Launcher, Launcher(group))

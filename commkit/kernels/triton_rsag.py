@@ -8,12 +8,11 @@ import torch
 import triton
 import triton.language as tl
 
-from commkit.call import Call, Kind, ceil_div
-from commkit.config import OPS
+from commkit.call import OPS, PACKET_BYTES, Call, ceil_div
 from commkit.kernels import triton_channel as channel
 from commkit.kernels import triton_order_hash as order_hash
-from commkit.kernels.kernel import PACKET_BYTES, WARP
-from commkit.kernels.shapes import Hardware, blocks_for
+from commkit.kernels.kernel import WARP
+from commkit.kernels.tilings import Hardware, blocks_for
 from commkit.memory.layout import Layout
 
 _TILE_WORDS = 4096  # over all ranks; a gather's escape masks take a word for each packet
@@ -180,7 +179,7 @@ class RsagPlan:
 def tile_widths(call: Call) -> list[int]:
     """Words of a shard, from short messages to long ones. A sum stays within a thread."""
     widest = _TILE_WORDS // triton.next_power_of_2(len(call.counts))
-    least = 4 * channel.THREADS.value if call.kind == Kind.SCATTER else 0
+    least = 4 * channel.THREADS.value if call.adds else 0
     return [max(least, widest // parts) for parts in (4, 2, 1)]
 
 
@@ -197,7 +196,7 @@ def plan(call: Call, hardware: Hardware, layout: Layout, multicast: bool, pdl: b
     tiles = ceil_div(4 * max(sizes), words)
     arguments = {
         **{f"end{owner}": end for owner, end in enumerate(ends)},
-        "op": OPS.index(call.op),
+        "op": list(OPS).index(call.op),
         "controls": pool.controls // PACKET_BYTES,
         "mailboxes": pool.mailboxes // PACKET_BYTES,
         "tiles": tiles,
@@ -207,9 +206,9 @@ def plan(call: Call, hardware: Hardware, layout: Layout, multicast: bool, pdl: b
         "WORDS": words,
         "CONTROL": layout.control_bytes // 4,
         "SLOT": pool.slot_bytes // 4,
-        "ELEMENT": _ELEMENTS[call.dtype] if call.kind == Kind.SCATTER else None,
+        "ELEMENT": _ELEMENTS[call.dtype] if call.adds else None,
         "INTERLEAVE": bool(call.run),
-        "MULTICAST": multicast and call.kind == Kind.GATHER,
+        "MULTICAST": multicast and not call.adds,
         "DEPENDENT": pdl,
         "enable_fp_fusion": False,
         "num_warps": channel.THREADS.value // WARP,

@@ -2,12 +2,14 @@
 
 import torch
 
+from commkit import cuda
 from commkit.call import round_up
+from commkit.dense import is_dense, overlap
 from commkit.group.group import Group, Resource
-from commkit.memory import cuda
 from commkit.memory.vmm import VmmWindow
 
 _ALIGNMENT = 512
+_heaps: list["Heap"] = []
 
 
 class Heap(Resource):
@@ -15,6 +17,7 @@ class Heap(Resource):
         self._group = group
         self._windows: list[VmmWindow] = []
         self._used = 0  # of the last window
+        _heaps.append(self)
 
     def allocate(self, nbytes: int) -> torch.Tensor:
         """Collective."""
@@ -47,5 +50,14 @@ class Heap(Resource):
             window.resume()
 
     def close(self) -> None:
+        _heaps.remove(self)
         while self._windows:
             self._windows.pop().close()
+
+
+def heap_holding(x: torch.Tensor, out: torch.Tensor) -> Heap | None:
+    """The one in which both lie, if they are dense and either the same or apart."""
+    for heap in _heaps:
+        if all(is_dense(t) and heap.locate(t.data_ptr()) for t in (x, out)):
+            return heap if x.data_ptr() == out.data_ptr() or not overlap(x, out) else None
+    return None

@@ -34,7 +34,9 @@ class Layout:
         """Before this offset a fresh workspace holds 0x00, and from it on 0xFF."""
         return self.pools[0].mailboxes
 
-    def pool_for(self, tile_bytes: int) -> Pool | None:
+    def pool_for(self, tile_bytes: int, staged: bool) -> Pool | None:
+        if staged:  # a staged kernel uses both slots of a channel as one
+            return self.staging if tile_bytes <= 2 * self.staging.slot_bytes else None
         return next((pool for pool in self.pools if tile_bytes <= pool.slot_bytes), None)
 
 

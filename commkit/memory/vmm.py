@@ -8,9 +8,9 @@ import os
 from contextlib import ExitStack
 from typing import Any
 
+from commkit import cuda
 from commkit.call import round_up
 from commkit.group.group import Group
-from commkit.memory import cuda
 from commkit.memory.descriptors import share_descriptors
 from commkit.memory.window import Window
 

@@ -6,10 +6,10 @@ import math
 
 import torch
 
-from commkit.config import OPS
+from commkit import _torch, cuda
+from commkit.call import OPS
 from commkit.errors import CommError, CommTimeoutError, MismatchError
 from commkit.group.group import Group, Resource
-from commkit.memory import cuda
 from commkit.memory.layout import lay_out
 from commkit.memory.vmm import VmmWindow
 from commkit.memory.window import Window
@@ -77,9 +77,21 @@ class Workspace(Resource):
         """Kernels count time in units of 2^20 ns, with an error of up to two."""
         return math.ceil((self.trial_seconds or self.group.config.timeout) * 1e9 / 2**20) + 2
 
+    @property
+    def view(self) -> tuple[int, tuple[int, ...], int, int, int]:
+        """The fields of a WindowView."""
+        window, report = self.window, ctypes.addressof(self.report)
+        return (
+            self.group.rank,
+            tuple(window.addresses),
+            window.multicast,
+            report,
+            self.timeout_ticks,
+        )
+
     def next_launch_id(self) -> int:
         """Tells launches apart. Eager ones count in twos, so the device sees one overtake."""
-        capturing = torch._C._cuda_isCurrentStreamCapturing()
+        capturing = _torch.is_capturing()
         return next(self._captured if capturing else self.launch_ids) & 0xFFFFFFFF
 
     def raise_fault(self) -> None:
@@ -89,7 +101,7 @@ class Workspace(Resource):
     def fault(self) -> CommError:
         report, group = self.report, self.group
         kind, finder = report.fault & 0xFF, group.ranks[report.fault >> 8]
-        where = f"{group.name}: {OPS[report.op]}, sequence number {report.sequence}"
+        where = f"{group.name}: {list(OPS)[report.op]}, sequence number {report.sequence}"
         if kind in (OVERLAP, REORDERED):
             cause = (
                 f"rank {finder} had two ops in flight on the group"

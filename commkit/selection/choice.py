@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 
 from commkit.backends import cost
 from commkit.backends.base import CommBackend
-from commkit.backends.composed import collectives_in
-from commkit.call import Call, Kind
+from commkit.call import Call
 from commkit.group.group import Group
+from commkit.selection.recipes import Recipe, recipe_for
 from commkit.selection.tuning import Timings
 
 
@@ -19,16 +19,17 @@ class Option:
     refusal: str | None = None
     us: float | None = None  # None: it runs only when named
     measured: bool = False
-    composed: bool = False  # the fusion runs around the provider's plain collective
+    in_steps: bool = False  # local passes run around the provider's collective
+    forced_by: str | None = None  # the argument or variable that asked for it
 
     @property
     def label(self) -> str:
         return f"{self.backend}:{self.algorithm}"
 
     @property
-    def rank(self) -> tuple[bool, float]:
+    def rank(self) -> tuple[bool, bool, float]:
         """A measurement and an estimate are on different scales, so measured options come first."""
-        return not self.measured, math.inf if self.us is None else self.us
+        return bool(self.refusal), not self.measured, math.inf if self.us is None else self.us
 
 
 @dataclass(frozen=True)
@@ -46,33 +47,33 @@ class Explanation:
     __repr__ = __str__
 
 
+def serve(provider: CommBackend, algorithm: str, call: Call, group: Group) -> Recipe | str:
+    """How the provider may serve this very call, or why it may not."""
+    recipe = recipe_for(provider, algorithm, call, group) if call.numel else Recipe(call)
+    if isinstance(recipe, str) or not (group.config.deterministic and call.numel):
+        return recipe
+    if all(provider.is_exact(part, algorithm) for part in recipe.leaves()):
+        return recipe
+    return "it adds in an order of its own, and COMMKIT_DETERMINISTIC is set"
+
+
 def weigh(
     name: str, provider: CommBackend, algorithm: str, call: Call, group: Group, timings: Timings
 ) -> Option:
-    option, parts = Option(name, algorithm), [call]
-    refusal = provider.why_unsupported(call, algorithm, group)
-    if refusal and (call.fusion or call.kind == Kind.QK_NORM):
-        option, parts = replace(option, composed=True), collectives_in(call)
-        refusals = (provider.why_unsupported(part, algorithm, group) for part in parts)
-        refusal = next(filter(None, refusals), None)
-    exact = all(provider.is_exact(part, algorithm) for part in parts)
-    if not refusal and group.config.deterministic and not exact:
-        refusal = "it adds in an order of its own, and COMMKIT_DETERMINISTIC is set"
-    if refusal:
-        return replace(option, refusal=refusal)
-
-    estimates = [provider.estimate_us(part, algorithm, group) for part in parts]
-    if None in estimates:
-        return option
+    if isinstance(recipe := serve(provider, algorithm, call, group), str):
+        return Option(name, algorithm, recipe)
+    option = Option(name, algorithm, in_steps=recipe.passes > 0)
+    if not call.numel:
+        return replace(option, us=0.0)
     # Tuning covers ordinary tensors, so the model alone says whether the direct path pays.
     if not call.direct and (measured := timings.lookup_us(call, option.label)) is not None:
         return replace(option, us=measured, measured=True)
-    total = sum(estimate or 0.0 for estimate in estimates)
-    return replace(option, us=total + 2 * cost.local_pass_us(call) * option.composed)
-
-
-def best(options: list[Option]) -> Option | None:
-    return min((o for o in options if not o.refusal), key=lambda o: o.rank, default=None)
+    estimates = [provider.estimate_us(part, algorithm, group) for part in recipe.leaves()]
+    if None in estimates:
+        return option
+    return replace(
+        option, us=sum(filter(None, estimates)) + recipe.passes * cost.local_pass_us(call)
+    )
 
 
 def refusals(options: list[Option]) -> str:
@@ -80,16 +81,19 @@ def refusals(options: list[Option]) -> str:
     return "; ".join(f"{backend}: {refusal}" for backend, refusal in by_reason)
 
 
-def explanation(chosen: Option, options: list[Option], forced_by: str | None) -> Explanation:
+def explanation(chosen: Option, options: list[Option], named_only: set[str]) -> Explanation:
+    forced_by = chosen.forced_by
+
     def time_of(option: Option) -> str:
         source = "measured" if option.measured else "by the model"
-        return "" if option.us is None else f", {option.us:.1f} us {source}"
+        steps = ", as separate steps" * option.in_steps
+        return steps + ("" if option.us is None else f", {option.us:.1f} us {source}")
 
     reasons = {chosen.label: f"chosen{f' by {forced_by}' if forced_by else ''}{time_of(chosen)}"}
     for option in sorted(options, key=lambda option: option.rank):
         if option.refusal:
             reason = f"cannot: {option.refusal}"
-        elif option.us is None:
+        elif option.us is None or option.backend in named_only:
             reason = "runs only when named"
         else:
             reason = ("not asked for" if forced_by else "no faster") + time_of(option)

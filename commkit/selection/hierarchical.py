@@ -7,15 +7,15 @@ import torch
 from torch import Tensor
 
 from commkit.backends import cost
-from commkit.backends.base import CommBackend
-from commkit.call import FLOATS, Call, Kind, Runner, split_evenly
+from commkit.backends.base import BuiltIn
+from commkit.call import FLOATS, Call, Runner, split_evenly
 from commkit.group.group import Group
 from commkit.selection.router import router_of
 
 _ACROSS_BASE_US = 8.0  # NCCL's, which carries the middle step
 
 
-class HierarchicalBackend(CommBackend):
+class HierarchicalBackend(BuiltIn):
     name = "hierarchical"
 
     def why_unavailable(self, group: Group) -> str | None:
@@ -25,8 +25,11 @@ class HierarchicalBackend(CommBackend):
         return None
 
     def why_unsupported(self, call: Call, algorithm: str, group: Group) -> str | None:
-        plain_sum = call.kind == Kind.REDUCE and call.reduce_op == "SUM" and not call.fusion
+        plain_sum = call.op == "all_reduce" and call.reduce_op == "SUM"
         return None if plain_sum and call.dtype in FLOATS else "it serves all_reduce sums of floats"
+
+    def is_exact(self, call: Call, algorithm: str) -> bool:
+        return False
 
     def estimate_us(self, call: Call, algorithm: str, group: Group) -> float | None:
         topology = group.topology
@@ -45,12 +48,13 @@ class HierarchicalBackend(CommBackend):
 
     def bind(self, call: Call, algorithm: str, group: Group) -> Runner:
         inside, across = self._subgroups(group)
-        counts = split_evenly(call.numel, inside.size)
-        flat = Call(call.op, call.kind, call.dtype, call.numel, 1, counts)
-        ours = counts[inside.rank]
-        scatter = router_of(inside).bind(flat.plain(Kind.SCATTER))
-        gather = router_of(inside).bind(flat.plain(Kind.GATHER))
-        reduce = router_of(across).bind(Call(call.op, call.kind, call.dtype, ours, 1))
+        unit = 1 if call.is_ragged else call.pack
+        counts = split_evenly(call.numel // unit, inside.size)
+        flat = Call(call.op, call.dtype, inside.size, sum(counts), unit, counts)
+        ours = counts[inside.rank] * unit
+        scatter = router_of(inside).bind(flat.part("token_reduce_scatter"))
+        gather = router_of(inside).bind(flat.part("token_all_gather"))
+        reduce = router_of(across).bind(Call(call.op, call.dtype, across.size, ours, 1))
 
         def run(x: Tensor, out: Tensor) -> None:
             shard = torch.empty(ours, dtype=call.dtype, device=group.device)

@@ -32,18 +32,13 @@ def providers() -> dict[str, CommBackend]:
         found[provider.name] = provider
     for entry in sorted(entry_points(group=ENTRY_POINTS), key=lambda entry: entry.name):
         try:
-            _add(found, entry.name, entry.load())
+            add(found, entry.name, entry.load())
         except Exception as error:
             log.warning("commkit ignores the provider %s (%s): %s", entry.name, entry.value, error)
     return found
 
 
-def register_backend(name: str, cls: type[CommBackend]) -> None:
-    """Makes `cls()` available as `name`. Call it on every rank."""
-    _add(providers(), name, cls)
-
-
-def _add(found: dict[str, CommBackend], name: str, cls: type[CommBackend]) -> None:
+def add(found: dict[str, CommBackend], name: str, cls: type[CommBackend]) -> None:
     if not (inspect.isclass(cls) and issubclass(cls, CommBackend)):
         raise TypeError(f"cls must be a subclass of CommBackend, not {cls!r}")
     if not isinstance(name, str) or not re.fullmatch(r"[a-z][a-z0-9_-]*", name) or name == "auto":

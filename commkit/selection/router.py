@@ -1,41 +1,47 @@
 """A group's agreement on its providers, and the routes that follow from it."""
 
+from collections.abc import Callable, Iterable
+from dataclasses import replace
 from functools import partial
 
 import torch
 
-from commkit.backends.base import CommBackend
-from commkit.backends.composed import compose
-from commkit.call import Call, Runner
+from commkit import _torch
+from commkit.backends.base import BuiltIn, CommBackend
+from commkit.call import Call, Runner, size_class, size_classes_up_to
+from commkit.cases import Problem
 from commkit.config import log
-from commkit.errors import ConfigError, MismatchError, UnsupportedError
+from commkit.errors import ConfigError, UnsupportedError
 from commkit.group.bootstrap import by_rank
 from commkit.group.group import Group, Resource, refuse_during_capture
-from commkit.group.membership import forget
+from commkit.kernels import loader
 from commkit.selection import choice, registry, tuning
 from commkit.selection.choice import Explanation, Option
+from commkit.selection.recipes import Recipe
 
 BackendLike = str | CommBackend | None
 _FALLBACKS = ("local", "nccl", "gloo")
 
 
+def _nothing(*operands: object) -> None:
+    pass
+
+
 def router_of(group: Group) -> "Router":
-    try:
-        return group.resource(Router, lambda: Router(group))
-    except (ConfigError, MismatchError):
-        forget(group)  # all ranks are here, and the next call reads the settings again
-        raise
+    return group.find(Router) or group.resource(Router, lambda: Router(group))
 
 
 def check_backend(backend: BackendLike) -> BackendLike:
     """The argument in its usual form, with None for automatic selection. Nothing is sent."""
+    if backend is None:
+        return None
     if isinstance(backend, CommBackend):
         return None if backend.name == "auto" else backend
-    if backend is not None and not isinstance(backend, str):
+    if not isinstance(backend, str):
         raise TypeError(
             f"backend must be None, a provider's name or a CommBackend, not {backend!r}"
         )
-    if backend is None or backend.strip().lower() == "auto":
+    if backend.strip().lower() == "auto":
         return None
     try:
         registry.parse(backend)
@@ -50,7 +56,9 @@ class Router(Resource):
     def __init__(self, group: Group) -> None:
         self._group, config = group, group.config
         self._providers = dict(registry.providers())
-        self._ready: set[str] = set()
+        self._ready: set[object] = set()  # providers that are set up, and tests that they passed
+        self._rankings: dict[object, list[Option]] = {}  # by size class and backend argument
+        self._registered, self._has_lost_one = len(self._providers), False
         self._timings, error = tuning.Timings(), None
         try:
             self._check_names()
@@ -83,62 +91,151 @@ class Router(Resource):
         algorithms = (algorithm,) if algorithm else provider.algorithms
         if reason := self.unavailable[name]:
             return [Option(name, each, reason) for each in algorithms]
-        if not call.numel:
-            return [Option(name, each, us=0.0) for each in algorithms]
-        weigh = partial(choice.weigh, call=call, group=self._group, timings=self._timings)
-        return [weigh(name, provider, each) for each in algorithms]
+        return [
+            choice.weigh(name, provider, a, call, self._group, self._timings) for a in algorithms
+        ]
 
-    def choose(self, call: Call, backend: BackendLike = None) -> tuple[Option, str | None]:
-        """The route, and the setting that forced it if one did."""
-        if backend is not None:
-            options = self.options(call, *self._named(backend))
-            if chosen := choice.best(options):
-                return chosen, "the backend argument"
-            raise UnsupportedError(f"{call.op} cannot run on {choice.refusals(options)}")
-
-        variable, listed = self._group.config.preference(call.op)
-        for entry in listed:
-            if entry != "auto" and (
-                chosen := choice.best(self.options(call, *registry.parse(entry)))
-            ):
-                return chosen, variable
-        names = _FALLBACKS if listed and "auto" not in listed else tuple(self.unavailable)
-        options = [option for name in names for option in self.options(call, name)]
-        if chosen := choice.best([option for option in options if option.us is not None]):
-            return chosen, variable if names is _FALLBACKS else None
-        refused = [option for option in options if option.refusal]
-        raise UnsupportedError(f"no provider can run this {call.op}: {choice.refusals(refused)}")
+    def choose(self, call: Call, backend: BackendLike = None) -> Option:
+        return self._choose(call, backend)[0]
 
     def explain(self, call: Call, backend: BackendLike = None) -> Explanation:
-        chosen, forced_by = self.choose(call, backend)
-        options = [option for name in self.unavailable for option in self.options(call, name)]
-        return choice.explanation(chosen, options, forced_by)
+        chosen, largest = self.choose(call, backend), size_class(call)
+        options = [option for name in self.unavailable for option in self.options(largest, name)]
+        named_only = {option.backend for option in options if not self._may_pick(option)}
+        return choice.explanation(chosen, options, named_only)
 
     def bind(self, call: Call, backend: BackendLike = None) -> Runner:
-        while True:
-            chosen, _ = self.choose(call, backend)
-            if not call.numel:
-                return lambda *tensors: None
-            if self.set_up(chosen.backend):
-                break
-            self._require_one_listed(self._group.config.preference(call.op)[0])
-        log.debug("%s: %s runs %s", self._group.name, chosen.label, call)
-        provider = self._providers[chosen.backend]
-        bind = partial(provider.bind, algorithm=chosen.algorithm, group=self._group)
-        return compose(call, self._group, bind) if chosen.composed else bind(call)
+        if not call.numel:
+            self._choose(call, backend)
+            return _nothing
+        chosen, recipe = self._settle(call, backend)
+        self._group.in_use = True
+        log.debug("%s, rank %d: %s runs %s", self._group.name, self._group.rank, chosen.label, call)
+        provider, group = self._providers[chosen.backend], self._group
+        return recipe.bind(lambda part: provider.bind(part, chosen.algorithm, group), group)
+
+    def prepare(self, calls: Iterable[Call]) -> None:
+        """Sets up and loads all that these calls need, and all like them with fewer rows."""
+        classes = dict.fromkeys(each for call in calls for each in size_classes_up_to(call))
+        routes, seen = [self._settle(call, None) for call in classes], set[object]()
+
+        def bind_part(chosen: Option, part: Call) -> Runner:
+            """A composition's parts have finer classes than the whole, so each brings its own."""
+            provider, group = self._providers[chosen.backend], self._group
+            for each in size_classes_up_to(part) if part not in classes else ():
+                if (chosen.label, each) not in seen:
+                    seen.add((chosen.label, each))
+                    if not provider.why_unsupported(each, chosen.algorithm, group):
+                        provider.bind(each, chosen.algorithm, group)
+            return provider.bind(part, chosen.algorithm, group)
+
+        with loader.together(self._group):
+            for chosen, recipe in routes:
+                if self._group.topology.on_gpu and isinstance(
+                    self._providers[chosen.backend], BuiltIn
+                ):
+                    recipe.bind(partial(bind_part, chosen), self._group)
+                else:  # only the steps around it have anything to load
+                    recipe.bind(lambda part: _nothing, self._group)
 
     def set_up(self, name: str) -> bool:
         """Whether the provider works. If not, every rank now knows why, and routes around it."""
-        if name not in self._ready and not self.unavailable[name]:
+        return self._once(name, name, partial(self._providers[name].set_up, self._group))
+
+    def _once(self, name: str, key: object, step: Callable[[], None]) -> bool:
+        if key not in self._ready and not self.unavailable[name]:
             refuse_during_capture(self._group.device, f"set {name} up")
             try:
-                self._providers[name].set_up(self._group)
-                self._ready.add(name)
+                with _torch.without_callers_modes():
+                    step()
+                self._ready.add(key)
             except UnsupportedError as error:
                 self._group.require_healthy()
-                self.unavailable[name] = str(error)
+                self.unavailable[name], self._has_lost_one = str(error), True
+                self._rankings.clear()
                 log.warning("%s cannot use %s: %s", self._group.name, name, error)
-        return name in self._ready
+        return not self.unavailable[name]
+
+    def _settle(self, call: Call, backend: BackendLike) -> tuple[Option, Recipe]:
+        """The route, once its provider is set up. A third party that nobody named is tested."""
+        while True:
+            chosen, recipe = self._choose(call, backend)
+            name = chosen.backend
+            works = name in self._ready or self.set_up(name)
+            if works and not (chosen.forced_by or isinstance(self._providers[name], BuiltIn)):
+                key = chosen.label, call.op, call.dtype
+                works = self._once(name, key, partial(self._test, chosen, call))
+            if works:
+                return chosen, recipe
+            self._require_one_listed(self._group.config.preference(call.op)[0])
+
+    def _test(self, chosen: Option, call: Call) -> None:
+        """On a small message, or if the provider takes none, on one of the call's size."""
+        group, provider = self._group, self._providers[chosen.backend]
+        for shape in ((group.size + 1, 256), (call.rows, call.columns)):
+            case = call.operation.workload(*shape, call.dtype, group.size)
+            problem = Problem(case, group.size, group.device, any_order=True)
+            if not isinstance(choice.serve(provider, chosen.algorithm, problem.call, group), str):
+                break
+        run = partial(problem.run, group.rank, group, chosen.label)
+        group.bootstrap.vote("the known-answer test", lambda: problem.check(group.rank, run()))
+
+    def _choose(self, call: Call, backend: BackendLike) -> tuple[Option, Recipe]:
+        """The first in its class's ranking that takes this very call."""
+        if self._registered != len(registry.providers()):
+            self._admit_latecomers()
+        key = size_class(call), None if backend is None else self._named(backend)
+        if (ranking := self._rankings.get(key)) is None:
+            ranking = self._rankings[key] = self._rank(*key)
+        refused = []
+        for option in ranking:
+            name, algorithm = option.backend, option.algorithm
+            recipe = self.unavailable[name] or choice.serve(
+                self._providers[name], algorithm, call, self._group
+            )
+            if not isinstance(recipe, str):
+                return option, recipe
+            refused.append(replace(option, refusal=recipe))
+        who = f"{call.op} cannot run on" if backend else f"no provider can run this {call.op}:"
+        raise UnsupportedError(f"{who} {choice.refusals(refused)}")
+
+    def _rank(self, largest: Call, named: tuple[str, str | None] | None) -> list[Option]:
+        def ranked(options: Iterable[Option], forced_by: str | None) -> list[Option]:
+            in_order = sorted(options, key=lambda option: option.rank)
+            return (
+                [replace(option, forced_by=forced_by) for option in in_order]
+                if forced_by
+                else in_order
+            )
+
+        if named:
+            return ranked(self.options(largest, *named), "the backend argument")
+        variable, listed = self._group.config.preference(largest.op)
+        entries = [registry.parse(entry) for entry in listed if entry != "auto"]
+        ranking = [o for entry in entries for o in ranked(self.options(largest, *entry), variable)]
+        is_closed = bool(listed) and "auto" not in listed
+        names = (
+            _FALLBACKS if is_closed else [n for n in self.unavailable if n in registry.providers()]
+        )
+        rest = [o for name in names for o in self.options(largest, name) if self._may_pick(o)]
+        return ranking + ranked(rest, variable if is_closed else None)
+
+    def _may_pick(self, option: Option) -> bool:
+        """Without being named. One that refuses the class is listed for the sake of its reason."""
+        provider = self._providers.get(option.backend)
+        if isinstance(provider, BuiltIn) and not self.unavailable[option.backend]:
+            if provider.may_end_the_process:
+                return option.measured and not self._has_lost_one
+            return not provider.only_when_named and (bool(option.refusal) or option.us is not None)
+        return bool(self.unavailable[option.backend]) or option.us is not None
+
+    def _admit_latecomers(self) -> None:
+        """Those registered since set-up that could win a route."""
+        self._registered = len(known := registry.providers())
+        for name, provider in known.items():
+            is_tuned = any(label.startswith(f"{name}:") for _, label in self._timings.curves)
+            if is_tuned or type(provider).estimate_us is not CommBackend.estimate_us:
+                self._admit(name, provider)
 
     def _named(self, backend: str | CommBackend) -> tuple[str, str | None]:
         if isinstance(backend, str):
@@ -157,6 +254,7 @@ class Router(Resource):
             self._providers[name] = provider
             reasons = self._group.bootstrap.exchange(f"admitting {name}", self._probe(name))
             self.unavailable[name] = self._summary(reasons)
+            self._rankings.clear()
 
     def _probe(self, name: str) -> str | None:
         provider = self._providers[name]

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from commkit.call import Call
-from commkit.config import OPS, did_you_mean, log
+from commkit.call import OPS, Call
+from commkit.config import did_you_mean, log
 from commkit.errors import ConfigError
 from commkit.group.topology import Topology
 from commkit.kernels.compiler import publish

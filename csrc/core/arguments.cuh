@@ -1,4 +1,6 @@
-// The one parameter of every kernel; commkit/kernels/arguments.py mirrors it field by field.
+// What the arguments of all kernels have. Each kernel, source, epilogue and quantiser declares the
+// rest in its own header. commkit/kernels/arguments.py reads these declarations, so they hold only
+// pointers, u32, u64, float and such structs, and no two fields of a kernel share a name.
 //
 // A kernel's source is a few constants followed by includes (commkit/kernels/kernel.py):
 //   Element       the type of the data
@@ -12,7 +14,6 @@
 //   kOneRow       each block has a single row, so the kernel has no loop
 //   kRagged       rows may start or end inside a packet
 //   kStreamed     the message is too large to stay in the cache
-//   kSignalsEarly the next grid may start before our last store
 //   kBounded      waits have a deadline; off only to measure what that costs
 #pragma once
 #include "core/ptx.cuh"
@@ -33,6 +34,7 @@ struct Team {
   u32 launch_id;  // eager launches count in even numbers, and captured ones in odd
   u32 op;
   u32 timeout_ticks;
+  u32 signals_early;  // the next grid may start before our last store
   u32 controls, mailboxes;  // where this launch's channels lie in a window
   u32 slot_bytes, tiles_per_epoch;
   char* window[kRanks];
@@ -44,34 +46,12 @@ struct Team {
 struct Shard {
   u64 begin, end;
   u64 first_row;
-  const Element* input;  // this rank's tensors, where peers reach them directly
-  Element* output;
 };
 
-// A pointer is null where the caller left the tensor out.
-struct Fusion {
-  const Element *residual, *add_in, *weight, *weight_2;
-  Element *residual_out, *norm, *norm_2;
-  u8 *quant, *scale;
-  const float* given_scale;  // where null, `given_scale_value` holds
-  const Element* experts;
-  const void *expert_weights, *expert_indices;
-  u64 stride, stride_2;
-  u32 width, width_2;
-  u32 terms, expert_rows;
-  u32 quant_rows;
-  float inverse_width, inverse_width_2, eps, eps_2;
-  float weight_bias, routed_scale, given_scale_value;
-};
-
-struct Arguments {
-  const Element* input;
-  Element* output;
-  u32 rows, columns;  // of the longest shard; data without rows is cut into some
-  u64 run;            // a gather along an inner dimension interleaves runs of this length
-  Team team;
+// The data as rows. Data without rows of its own is cut into some.
+struct Matrix {
+  u32 rows, columns;  // of the longest shard
   Shard shard[kShards];
-  Fusion fusion;
 };
 
 }  // namespace commkit

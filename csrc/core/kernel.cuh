@@ -6,9 +6,9 @@ namespace commkit {
 
 // An early signal hides the next launch, but it is the user's choice: engines run kernels that
 // read their input before they wait for it.
-DEVICE void begin_kernel() {
+DEVICE void begin_kernel(const Team& team) {
   wait_for_prior_grid();
-  if (kSignalsEarly) launch_next_grid();
+  if (team.signals_early) launch_next_grid();
 }
 
 DEVICE void end_kernel(Channel& channel) {

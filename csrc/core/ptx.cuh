@@ -8,8 +8,8 @@
 #define UNROLL PRAGMA(unroll)
 #define UNROLL_BY(count) PRAGMA(unroll(count))
 #define NO_UNROLL UNROLL_BY(1)
-#define KERNEL(name, parameter)                                                \
-  extern "C" __global__ __launch_bounds__(kThreads, kBlocksPerSm) void name( \
+#define KERNEL(parameter)                                                             \
+  extern "C" __global__ __launch_bounds__(kThreads, kBlocksPerSm) void KERNEL_NAME( \
       const __grid_constant__ parameter)
 
 #define HAS_E4M3 (__CUDA_ARCH__ >= 890)

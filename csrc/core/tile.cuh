@@ -48,11 +48,12 @@ struct Tile {
   u32 width;  // 0 past the end of the shard
   u32 column[kPackets];
 
-  // Row `index` of a shard.
-  DEVICE Tile(const Arguments& args, const Shard& shard, u32 index)
-      : offset(shard.begin + u64{index} * args.columns),
+  // Row `index` of shard j.
+  DEVICE Tile(const Matrix& matrix, u32 j, u32 index) : Tile(matrix, matrix.shard[j], index) {}
+  DEVICE Tile(const Matrix& matrix, const Shard& shard, u32 index)
+      : offset(shard.begin + u64{index} * matrix.columns),
         row(shard.first_row + index),
-        width(offset < shard.end ? lesser<u64>(shard.end - offset, args.columns) : 0) {
+        width(offset < shard.end ? lesser<u64>(shard.end - offset, matrix.columns) : 0) {
     UNROLL for (int v = 0; v < kPackets; ++v) column[v] = column_of(v);
   }
 
@@ -82,8 +83,8 @@ struct Tile {
 };
 
 // Blocks take rows in turn. Every block has at least one.
-#define FOR_EACH_ROW(index, args)                                                        \
-  for (u32 index = block_index() / kCluster, again = 0; kOneRow ? !again : index < args.rows; \
+#define FOR_EACH_ROW(index, matrix)                                                             \
+  for (u32 index = block_index() / kCluster, again = 0; kOneRow ? !again : index < matrix.rows; \
        index += block_count() / kCluster, again = 1)
 
 // How many things of `packets` packets each a thread keeps in flight, out of `count`.

@@ -4,11 +4,16 @@
 
 namespace commkit {
 
-struct Epilogue {
-  DEVICE Epilogue(const Arguments&, const Tile&) {}
+struct EpilogueArguments {
+  QuantiserArguments quantiser;
+};
 
-  DEVICE void finish(const Arguments& args, const Tile& tile, Packets& x, RowReducer& reducer) {
-    quantise(args.fusion, tile, x, reducer);
+struct Epilogue {
+  DEVICE Epilogue(const EpilogueArguments&, const Tile&) {}
+
+  DEVICE void finish(const EpilogueArguments& args, const Tile& tile, Packets& x,
+                     RowReducer& reducer) {
+    quantise(args.quantiser, tile, x, reducer);
   }
 };
 

@@ -8,10 +8,15 @@ namespace commkit {
 
 constexpr bool kNeedsWholeRow = false;
 
-struct Epilogue {
-  DEVICE Epilogue(const Arguments&, const Tile&) {}
+struct EpilogueArguments {
+  Element* output;
+  QuantiserArguments quantiser;
+};
 
-  DEVICE void finish(const Arguments& args, const Tile& tile, Packets& x, RowReducer&) {
+struct Epilogue {
+  DEVICE Epilogue(const EpilogueArguments&, const Tile&) {}
+
+  DEVICE void finish(const EpilogueArguments& args, const Tile& tile, Packets& x, RowReducer&) {
     tile.write(args.output, x);
   }
 };

@@ -1,22 +1,22 @@
 // Source, protocol, epilogue.
 #pragma once
-#include "core/kernel.cuh"
+#include "core/pipeline.cuh"
 
 namespace commkit {
 
-KERNEL(commkit_all_reduce, Arguments args) {
+KERNEL(Arguments args) {
   Channel channel(args.team);
   RowReducer reducer;
-  FOR_EACH_ROW(index, args) {
-    const Tile tile(args, args.shard[0], index);
-    if (index == block_index() / kCluster) begin_kernel();  // all above overlaps it
+  FOR_EACH_ROW(index, args.matrix) {
+    const Tile tile(args.matrix, 0, index);
+    if (index == block_index() / kCluster) begin_kernel(args.team);  // all above overlaps it
     Packets x;
-    read_source(args, tile, x);
-    Epilogue epilogue(args, tile);
+    read_source(args.source, tile, x);
+    Epilogue epilogue(args.epilogue, tile);
     exchange(channel, tile, x);
-    epilogue.finish(args, tile, x, reducer);
+    epilogue.finish(args.epilogue, tile, x, reducer);
   }
-  pad_scales(args.fusion);
+  pad_scales(args.epilogue.quantiser);
   end_kernel(channel);
 }
 

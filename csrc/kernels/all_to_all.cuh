@@ -5,23 +5,31 @@
 
 namespace commkit {
 
+struct Arguments {
+  const Element* input;
+  Element* output;
+  Matrix matrix;
+  Team team;
+};
+
 static_assert(kBoxes * 4 >= kShardBoxes * 5);
 
-KERNEL(commkit_all_to_all, Arguments args) {
+KERNEL(Arguments args) {
   Channel channel(args.team);
-  begin_kernel();
-  FOR_EACH_ROW(index, args) {
+  begin_kernel(args.team);
+  FOR_EACH_ROW(index, args.matrix) {
     Packets own;
     scatter(
-        channel, args, index, [&](const Tile& tile, Packets& x) { tile.read(args.input, x); },
+        channel, args.matrix, index,
+        [&](const Tile& tile, Packets& x) { tile.read(args.input, x); },
         [&](int j, const Tile& tile, const Packets& x) {
           UNROLL for (int v = 0; v < kPackets; ++v) {
             if (j == 0) own[v] = x[v];
             else send_bits(channel, j, channel.team.rank * kPackets + v, x[v], tile.has(v));
           }
         });
-    collect<false>(channel, args, index, 0, own,
-                   [&](int, const Tile& tile, Packets& x) { tile.write(args.output, x); });
+    collect<false, true>(channel, args.matrix, index, 0, own,
+                         [&](int, const Tile& tile, Packets& x) { tile.write(args.output, x); });
   }
   end_kernel(channel);
 }

@@ -6,6 +6,17 @@
 
 namespace commkit {
 
+struct Arguments {
+  Element *q, *k;
+  const Element *q_weight, *k_weight;
+  u64 q_stride, k_stride;
+  u32 q_width, k_width;
+  float inverse_q_width, inverse_k_width, eps;
+  u32* sums;  // two floats a token, between kMeasure and kApply
+  Matrix matrix;
+  Team team;
+};
+
 // A tile is kTokens tokens. The first warps trade sums with the peers, and open the channel while
 // the others load. Those hold pieces of 32 packets: first the pieces of q, then those of k.
 constexpr int kTraders = (kTokens * kRanks + kWarp - 1) / kWarp * kWarp;
@@ -29,14 +40,14 @@ struct Place {
   u64 stride;
 
   Place() = default;
-  DEVICE Place(const Fusion& fusion, u32 q_pieces, int v) {
+  DEVICE Place(const Arguments& args, u32 q_pieces, int v) {
     const u32 packet = v * kHolders + thread_index() - kTraders;
     piece = packet / kWarp;
     is_k = piece >= q_pieces;
     column = packet * kPack - (is_k ? q_pieces * kPieceColumns : 0);
-    width = is_k ? fusion.width_2 : fusion.width;
-    tensor = is_k ? fusion.norm_2 : fusion.norm;
-    stride = is_k ? fusion.stride_2 : fusion.stride;
+    width = is_k ? args.k_width : args.q_width;
+    tensor = is_k ? args.k : args.q;
+    stride = is_k ? args.k_stride : args.q_stride;
   }
 };
 
@@ -51,8 +62,8 @@ DEVICE void trade_sums(Channel& channel, const Arguments& args, u64 first, u32 t
   Packet sums[1] = {{{as_bits(q), as_bits(k)}}};
   UNROLL for (int part = 0; part < 2; ++part) {
     const u64 at = 2 * (first + token) + part;
-    if (kPass == kMeasure) store(reinterpret_cast<u32*>(args.output) + at, sums[0].word[part]);
-    if (kPass == kApply) sums[0].word[part] = load(reinterpret_cast<const u32*>(args.input) + at);
+    if (kPass == kMeasure) store(args.sums + at, sums[0].word[part]);
+    if (kPass == kApply) sums[0].word[part] = load(args.sums + at);
   }
   // There, the thread for us is the one kRanks - j places on.
   Packet* theirs = channel.mailbox(channel.team.window[j], 0) - j + (kRanks - j);
@@ -63,20 +74,19 @@ DEVICE void trade_sums(Channel& channel, const Arguments& args, u64 first, u32 t
   }
 }
 
-KERNEL(commkit_qk_norm, Arguments args) {
-  const Fusion& fusion = args.fusion;
-  const u32 q_pieces = (fusion.width + kPieceColumns - 1) / kPieceColumns;
+KERNEL(Arguments args) {
+  const u32 q_pieces = (args.q_width + kPieceColumns - 1) / kPieceColumns;
   Squares& squares = block_shared<Squares>();
   Channel channel(args.team);
   Place place[kPackets];
-  UNROLL for (int v = 0; v < kPackets; ++v) place[v] = Place(fusion, q_pieces, v);
-  begin_kernel();
+  UNROLL for (int v = 0; v < kPackets; ++v) place[v] = Place(args, q_pieces, v);
+  begin_kernel(args.team);
 
   const bool holds = thread_index() >= kTraders;
   Packets weight;
-  FOR_EACH_ROW(index, args) {
+  FOR_EACH_ROW(index, args.matrix) {
     const u64 first = u64{index} * kTokens;
-    const u32 tokens = kTokens == 1 ? 1 : lesser<u64>(args.shard[0].end - first, kTokens);
+    const u32 tokens = kTokens == 1 ? 1 : lesser<u64>(args.matrix.shard[0].end - first, kTokens);
     const auto row = [&](u32 t, int v) { return place[v].tensor + (first + t) * place[v].stride; };
     const auto width = [&](u32 t, int v) { return t < tokens ? place[v].width : 0; };
     const auto for_each_packet = [&](auto work) {
@@ -89,7 +99,7 @@ KERNEL(commkit_qk_norm, Arguments args) {
     Packets x[kTokens];
     for_each_packet([&](int t, int v) {
       x[t][v] = load_masked(row(t, v), place[v].column, width(t, v));
-      const Element* weights = place[v].is_k ? fusion.weight_2 : fusion.weight;
+      const Element* weights = place[v].is_k ? args.k_weight : args.q_weight;
       if (t == kTokens - 1 && !again) {
         weight[v] = load_masked<false>(weights, place[v].column, place[v].width);
       }
@@ -109,8 +119,8 @@ KERNEL(commkit_qk_norm, Arguments args) {
       const bool is_k = place[v].is_k;
       float sum = 0;
       for (const float theirs : squares.of_rank[t][is_k]) sum += theirs;
-      const float inverse_width = is_k ? fusion.inverse_width_2 : fusion.inverse_width;
-      const float factor = inverse_rms(sum, inverse_width, fusion.eps);
+      const float inverse_width = is_k ? args.inverse_k_width : args.inverse_q_width;
+      const float factor = inverse_rms(sum, inverse_width, args.eps);
       store_masked(row(t, v), place[v].column, width(t, v), normed(x[t][v], factor, weight[v], 0));
     });
   }

@@ -8,20 +8,19 @@ constexpr int kShardsAtOnce = batch_of(kRanks, kPackets);
 constexpr int kShardBoxes = kRanks * kPackets;
 
 // Unrolled, batches find their shards by constants. That pays over many rows, if the code is short.
-constexpr bool kUnrollsBatches =
-    !kOneRow && !kNeedsWholeRow && !kRagged && kRanks <= 2 * kShardsAtOnce;
+constexpr bool kUnrollsBatches = !kOneRow && !kRagged && kRanks <= 2 * kShardsAtOnce;
 
 // Reads each shard's row with read(tile, x) and hands it to deliver(j, tile, x), some at a time.
 template <class Read, class Deliver>
-DEVICE void scatter(Channel& channel, const Arguments& args, u32 index, Read read, Deliver deliver) {
+DEVICE void scatter(Channel& channel, const Matrix& matrix, u32 index, Read read, Deliver deliver) {
   for (int first = 0; first < kRanks; first += kShardsAtOnce) {
     Packets x[kShardsAtOnce];
     UNROLL for (int s = 0; s < kShardsAtOnce; ++s) {
-      if (first + s < kRanks) read(Tile(args, args.shard[first + s], index), x[s]);
+      if (first + s < kRanks) read(Tile(matrix, first + s, index), x[s]);
     }
     if (first == 0) begin_tile(channel);
     UNROLL for (int s = 0; s < kShardsAtOnce; ++s) {
-      if (first + s < kRanks) deliver(first + s, Tile(args, args.shard[first + s], index), x[s]);
+      if (first + s < kRanks) deliver(first + s, Tile(matrix, first + s, index), x[s]);
     }
   }
 }
@@ -32,12 +31,13 @@ DEVICE void broadcast_row(Channel& channel, u32 boxes, const Tile& tile, const P
   }
 }
 
-// Hands each shard's row to use(j, tile, x) with every bit kept; ours is `own`.
-template <bool kOwnArrives, class Use>
-DEVICE void collect(Channel& channel, const Arguments& args, u32 index, u32 boxes, const Packets& own,
-                    Use use) {
-  const auto tile_of = [&](int j) { return Tile(args, args.shard[j % kShards], index); };
-  UNROLL_BY(kUnrollsBatches ? 2 : 1)
+// Hands each shard's row to use(j, tile, x) with every bit kept; ours is `own`. kIsShort says
+// that `use` is little code.
+template <bool kOwnArrives, bool kIsShort, class Use>
+DEVICE void collect(Channel& channel, const Matrix& matrix, u32 index, u32 boxes,
+                    const Packets& own, Use use) {
+  const auto tile_of = [&](int j) { return Tile(matrix, j % kShards, index); };
+  UNROLL_BY(kUnrollsBatches && kIsShort ? 2 : 1)
   for (int first = 0; first < kRanks; first += kShardsAtOnce) {
     const auto j_of = [&](int i) { return first + i / kPackets; };
     Packet p[kShardsAtOnce * kPackets];
@@ -45,7 +45,8 @@ DEVICE void collect(Channel& channel, const Arguments& args, u32 index, u32 boxe
       p[i] = j_of(i) == 0 ? own[i % kPackets] : Packet{};
     }
     receive_bits(
-        channel, p, [&](int i) { return boxes + channel.rank_at(j_of(i)) * kPackets + i % kPackets; },
+        channel, p,
+        [&](int i) { return boxes + channel.rank_at(j_of(i)) * kPackets + i % kPackets; },
         [&](int i) {
           return j_of(i) < kRanks && (kOwnArrives || j_of(i) > 0) &&
                  tile_of(j_of(i)).has(i % kPackets);

@@ -43,22 +43,28 @@ DEVICE float e4m3_to_float(u32 code) {
   return f16_to_float((code & 0x80) << 8 | (code & 0x7F) << 7) * 256.0f;
 }
 
-DEVICE float given_scale(const Fusion& fusion) {
-  return fusion.given_scale ? load(fusion.given_scale) : fusion.given_scale_value;
+// The caller's scale: in a tensor, or by value where the pointer is null.
+struct GivenScale {
+  const float* given_scale;
+  float given_scale_value;
+};
+
+DEVICE float value_of(const GivenScale& given) {
+  return given.given_scale ? load(given.given_scale) : given.given_scale_value;
 }
 
 // A NaN stays one.
 DEVICE float at_least(float x, float floor) { return x < floor ? floor : x; }
 
 template <class Scaled>
-DEVICE void write_e4m3(const Fusion& fusion, const Tile& tile, int v, Packet norm, Scaled scaled) {
+DEVICE void write_e4m3(u8* quant, const Tile& tile, int v, Packet norm, Scaled scaled) {
   if (!tile.has(v)) return;
   const Floats x(norm);
   u64 codes = 0;
   UNROLL for (int i = 0; i < kPack; i += 2) {
     codes |= u64{e4m3_pair(scaled(x.at[i]), scaled(x.at[i + 1]))} << 8 * i;
   }
-  u8* at = fusion.quant + tile.offset + tile.column[v];
+  u8* at = quant + tile.offset + tile.column[v];
   if constexpr (kRagged) {
     UNROLL for (u32 i = 0; i < kPack; ++i) {
       if (tile.column[v] + i < tile.width) store(at + i, static_cast<u8>(codes >> 8 * i));

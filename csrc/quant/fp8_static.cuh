@@ -4,12 +4,18 @@
 
 namespace commkit {
 
-DEVICE void pad_scales(const Fusion&) {}
+struct QuantiserArguments {
+  u8* quant;
+  GivenScale given;
+};
 
-DEVICE void quantise(const Fusion& fusion, const Tile& tile, const Packets& norm, RowReducer&) {
-  const float factor = 1.0f / given_scale(fusion);
+DEVICE void pad_scales(const QuantiserArguments&) {}
+
+DEVICE void quantise(const QuantiserArguments& args, const Tile& tile, const Packets& norm,
+                     RowReducer&) {
+  const float factor = 1.0f / value_of(args.given);
   UNROLL for (int v = 0; v < kPackets; ++v) {
-    write_e4m3(fusion, tile, v, norm[v], [&](float x) { return x * factor; });
+    write_e4m3(args.quant, tile, v, norm[v], [&](float x) { return x * factor; });
   }
 }
 

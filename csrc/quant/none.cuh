@@ -4,7 +4,9 @@
 
 namespace commkit {
 
-DEVICE void pad_scales(const Fusion&) {}
-DEVICE void quantise(const Fusion&, const Tile&, const Packets&, RowReducer&) {}
+struct QuantiserArguments {};
+
+DEVICE void pad_scales(const QuantiserArguments&) {}
+DEVICE void quantise(const QuantiserArguments&, const Tile&, const Packets&, RowReducer&) {}
 
 }  // namespace commkit

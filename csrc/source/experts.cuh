@@ -4,19 +4,26 @@
 
 namespace commkit {
 
+struct Experts {
+  const Element* input;  // the shared expert's rows, or null
+  const Element* table;
+  const ExpertWeight* expert_weights;
+  u32 terms, table_rows, table_columns;
+  float routed_scale;
+};
+
 struct Term {
   const Element* row;  // null adds zeros
   float weight;
 };
 
-DEVICE float expert_weight(const Fusion& fusion, u64 index) {
-  const auto* weights = static_cast<const ExpertWeight*>(fusion.expert_weights);
-  return to_float(ExpertWeight{load(&weights[index].bits)});
+DEVICE float expert_weight(const Experts& args, u64 index) {
+  return to_float(ExpertWeight{load(&args.expert_weights[index].bits)});
 }
 
 // A sum that starts at +0 is never -0, so the zeros that fill a batch change no bit of it.
 template <class TermAt>
-DEVICE void sum_experts(const Arguments& args, const Tile& tile, Packets& x, TermAt term_at) {
+DEVICE void sum_experts(const Experts& args, const Tile& tile, Packets& x, TermAt term_at) {
   constexpr int kSums = kPackets % 2 ? 1 : 2, kTerms = 8 / kSums;
   UNROLL for (int v = 0; v < kPackets; v += kSums) {
     Floats sum[kSums];
@@ -24,11 +31,11 @@ DEVICE void sum_experts(const Arguments& args, const Tile& tile, Packets& x, Ter
       x[v + s] = args.input ? tile.read(args.input, v + s) : Packet{};
     }
     const bool has_any = tile.has(v) || tile.has(v + kSums - 1);
-    for (u32 first = 0; has_any && first < args.fusion.terms; first += kTerms) {
+    for (u32 first = 0; has_any && first < args.terms; first += kTerms) {
       Term term[kTerms];
       Packet p[kTerms][kSums];
       UNROLL for (int t = 0; t < kTerms; ++t) {
-        term[t] = first + t < args.fusion.terms ? term_at(first + t) : Term{};
+        term[t] = first + t < args.terms ? term_at(first + t) : Term{};
       }
       UNROLL for (int t = 0; t < kTerms; ++t) {
         const u32 width = term[t].row ? tile.width : 0;
@@ -41,7 +48,7 @@ DEVICE void sum_experts(const Arguments& args, const Tile& tile, Packets& x, Ter
       }
     }
     UNROLL for (int s = 0; s < kSums; ++s) {
-      sum[s].scale(args.fusion.routed_scale);
+      sum[s].scale(args.routed_scale);
       sum[s].add(x[v + s]);
       x[v + s] = tile.has(v + s) ? sum[s].rounded() : Packet{};
     }

@@ -4,7 +4,11 @@
 
 namespace commkit {
 
-DEVICE void read_source(const Arguments& args, const Tile& tile, Packets& x) {
+struct SourceArguments {
+  const Element* input;
+};
+
+DEVICE void read_source(const SourceArguments& args, const Tile& tile, Packets& x) {
   tile.read(args.input, x);
 }
 

@@ -4,11 +4,15 @@
 
 namespace commkit {
 
-DEVICE void read_source(const Arguments& args, const Tile& tile, Packets& x) {
-  const Fusion& fusion = args.fusion;
-  sum_experts(args, tile, x, [&](u32 expert) {
-    const u64 row = u64{expert} * fusion.expert_rows + tile.row;
-    return Term{fusion.experts + row * args.columns, expert_weight(fusion, row)};
+struct SourceArguments {
+  Experts experts;
+};
+
+DEVICE void read_source(const SourceArguments& args, const Tile& tile, Packets& x) {
+  const Experts& experts = args.experts;
+  sum_experts(experts, tile, x, [&](u32 expert) {
+    const u64 row = u64{expert} * experts.table_rows + tile.row;
+    return Term{experts.table + row * experts.table_columns, expert_weight(experts, row)};
   });
 }
 

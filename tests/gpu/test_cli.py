@@ -2,8 +2,8 @@ import json
 
 import pytest
 
+from commkit.call import OPS
 from commkit.cli.main import main
-from commkit.config import OPS
 from commkit.selection import tuning
 
 pytestmark = pytest.mark.gpu

@@ -15,10 +15,9 @@ from helpers import (
 )
 
 import commkit
-from commkit.call import FLOATS
-from commkit.config import OPS
+from commkit.call import FLOATS, OPS
+from commkit.cases import Case, Problem
 from commkit.testing import Ranks, check_backend
-from commkit.testing.cases import Case, Problem
 
 pytestmark = pytest.mark.gpu
 SIZES = [2, 3, 4, 8]
@@ -34,8 +33,7 @@ def conform(backend, exact=True, replay=True):
 @pytest.mark.parametrize("ranks", SIZES)
 @pytest.mark.parametrize("backend", [None, "ipc:two_shot", "ipc:staged", "triton_rsag"])
 def test_conformance(gpu, ranks, backend):
-    lacking = {"all_to_all_single"} if backend == "triton_rsag" else set()
-    assert gpu(ranks).run(conform, backend)[0] == sorted(set(OPS) - lacking)
+    assert gpu(ranks).run(conform, backend)[0] == sorted(OPS)
 
 
 def conform_with_early_signals():
@@ -159,7 +157,7 @@ def mnnvl_or_its_reason():
 
 
 def test_mnnvl_declines_with_the_true_reason(gpu):
-    from commkit.memory import cuda
+    from commkit import cuda
 
     cuda.call("cuInit", 0)
     if cuda.attribute("MULTICAST_SUPPORTED", torch.device("cuda", 0)):
@@ -182,7 +180,8 @@ def nvshmem_rounds():
         check([Case("all_reduce", (tokens, 8192)) for tokens in (2, 64, 4096, 3)], backend, exact)
         if algorithm != "one_shot":
             assert conform(backend, exact) == sorted(OPS)
-            check([Case(op, (1000, 8192)) for op in OPS[1:7]], backend, exact, replay=False)
+            plain = [Case(name, (1000, 8192)) for name, op in OPS.items() if not op.needs_rows]
+            check(plain, backend, exact, replay=False)
     with pytest.raises(commkit.UnsupportedError, match="world only"):
         commkit.all_reduce(full(1), (rank(),), "nvshmem")
     commkit.shutdown()

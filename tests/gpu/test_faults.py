@@ -13,11 +13,11 @@ import torch.distributed as dist
 from helpers import captured, check, configured, full, rank, size, start_counters_before
 
 import commkit
+from commkit import cuda
+from commkit.cases import Case, Problem, require_same_bits
 from commkit.cli.world import world_group
-from commkit.memory import cuda
 from commkit.memory.workspace import Workspace, shared_workspace
 from commkit.testing import RankError, Ranks
-from commkit.testing.cases import Case, Problem, require_same_bits
 
 pytestmark = pytest.mark.gpu
 OURS = ("ipc:one_shot", "ipc:two_shot", "ipc:staged", "triton_rsag")

@@ -6,9 +6,9 @@ import torch
 from helpers import check, configured, rank, size
 
 import commkit
-from commkit import NVFP4, FP8PerGroup, FP8PerToken, FP8Static, ScaleLayout
+from commkit import NVFP4, FP8PerGroup, FP8PerToken, FP8Static, MoeFinalize, MoeReduce, ScaleLayout
 from commkit.call import FLOATS
-from commkit.testing.cases import Case, Problem, require_close_norm, require_same_bits
+from commkit.cases import Case, Problem, require_close_norm, require_same_bits
 
 pytestmark = pytest.mark.gpu
 NORM = "fused_all_reduce"
@@ -30,7 +30,7 @@ def test_norm(gpu, ranks):
 def moe(dtype):
     layouts, signs = itertools.cycle(ScaleLayout), itertools.cycle((300.0, -300.0))
     for tokens, experts in itertools.product((1, 64, 128, 256, 2048), (8, 12, 16)):
-        for source in ("reduce", "finalize"):
+        for source in (MoeReduce, MoeFinalize):
             quant = NVFP4(next(signs), next(layouts))
             fusion = {"quant": quant, "moe": source, "options": {"keep_reduced": True}}
             check([Case(NORM, (tokens, 7168), dtype, experts=experts, **fusion)])
@@ -61,8 +61,8 @@ def full_size_fusions():
     return [
         *(Case(NORM, shape, quant=q) for q in (FP8Static(scale), FP8PerToken(), FP8PerGroup())),
         Case(NORM, shape, quant=FP8PerGroup(128, True, True), add_in=True, options=sharded),
-        Case(NORM, (3, 7168), quant=FP8PerToken(), moe="finalize"),
-        Case("fused_reduce_scatter", shape, quant=NVFP4(scale), moe="reduce"),
+        Case(NORM, (3, 7168), quant=FP8PerToken(), moe=MoeFinalize),
+        Case("fused_reduce_scatter", shape, quant=NVFP4(scale), moe=MoeReduce),
         Case("fused_all_gather", shape, widths=(1536, 512), quant=FP8PerToken()),
     ]
 
@@ -123,7 +123,7 @@ def against_flashinfer():
     cases = [
         Case(NORM, (40, 7168), quant=quant) for quant in (None, FP8Static(0.05), FP8PerToken())
     ]
-    cases += [Case(NORM, (5, 7168), moe=source, experts=8) for source in ("reduce", "finalize")]
+    cases += [Case(NORM, (5, 7168), moe=source, experts=8) for source in (MoeReduce, MoeFinalize)]
     for case in cases:
         problem = Problem(case, size(), "cuda", any_order=True)
         ours, theirs = (problem.run(rank(), None, backend) for backend in ("ipc", "flashinfer"))

@@ -8,15 +8,16 @@ from pathlib import Path
 
 import pytest
 
+from commkit.cases import Case
 from commkit.testing import Ranks
-from commkit.testing.cases import Case
-from commkit.testing.conformance import check_cases, fused_cases
+from commkit.testing.conformance import check_cases
 
 pytestmark = pytest.mark.gpu
 
 
 def every_kernel():
     import torch
+    from helpers import fused_cases
 
     import commkit
 
@@ -32,7 +33,7 @@ def every_kernel():
     )
     for backend in ("ipc:two_shot", "ipc:staged"):
         check_cases([*sums, Case("all_to_all_single", (2, 37))], backend)
-    check_cases(halves + fused_cases(2)[5::6], "triton_rsag")
+    check_cases(halves + fused_cases(2)[6::6], "triton_rsag")
     x = commkit.empty((4099,), torch.bfloat16).fill_(1)
     assert commkit.all_reduce(x, backend="ipc:direct", out=x).unique().tolist() == [2]
 
@@ -42,7 +43,9 @@ def test_memcheck_is_clean():
         pytest.skip("needs compute-sanitizer")
     options = ["--target-processes=all", "--report-api-errors=no", "--error-exitcode=9"]
     options += ["--kernel-name", "regex=commkit_|rsag_kernel"]
-    path = os.pathsep.join([str(Path(__file__).parents[2]), os.environ.get("PYTHONPATH", "")])
+    path = os.pathsep.join(
+        [*map(str, Path(__file__).parents[1:3]), os.environ.get("PYTHONPATH", "")]
+    )
     env = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1", "PYTHONPATH": path}
     done = subprocess.run(
         [sanitizer, *options, sys.executable, __file__], env=env, capture_output=True, text=True

@@ -6,20 +6,22 @@ import hashlib
 import subprocess
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
 
 import torch
 from helpers import start_counters_before
 
-from commkit.api.describe import describe
-from commkit.api.describe_fused import allocate, describe_fused, describe_qk_norm
-from commkit.kernels import arguments, plans
+from commkit.call import Place
+from commkit.cases import Problem
+from commkit.dense import allocator
+from commkit.kernels import plans
 from commkit.kernels.kernel import csrc
-from commkit.kernels.shapes import Hardware
+from commkit.kernels.tilings import Hardware
 from commkit.memory.layout import lay_out
 from commkit.memory.workspace import Report
-from commkit.testing.cases import Problem
 
 HOST = Path(__file__).parent / "host"
 INPUT, OUTPUT, WINDOW, MULTICAST, REPORT = range(5)
@@ -59,6 +61,8 @@ class Queued:
     plan: plans.Plan | None
     results: dict  # by rank
     counts: dict
+    rows: int = 0
+    blocks: int = 0
 
 
 def _tensors(*values):
@@ -88,7 +92,8 @@ class Simulator:
         self._settings = (ctypes.c_uint64(seed), residency, timeout)
         nbytes = 8 << 20
         layout = lay_out(nbytes, ranks)
-        self.target = plans.Target(ranks, Hardware(sms, 90), layout, multicast)
+        self.target = plans.Target(ranks, Hardware(sms, 90), nbytes, multicast)
+        self.layout = layout
         self.windows = torch.full((ranks, nbytes // 4), -1, dtype=torch.int32)
         self.windows[:, : layout.mailboxes // 4] = 0
         if wrap_at is not None:
@@ -103,34 +108,31 @@ class Simulator:
         any_order = algorithm == "in_switch"
         seed = self.seed + len(self._queued)
         queued = Queued(problem or Problem(case, self.ranks, "cpu", seed, any_order), None, {}, {})
-        operands = {}
-        for rank in range(self.ranks):
-            call, queued.results[rank], inputs, outputs = self._operands(queued.problem, rank)
-            operands[rank] = inputs, outputs
+        problem, operands = queued.problem, {}
         self._queued.append(queued)
-        if not call.numel:
+        for rank in range(self.ranks):
+            queued.results[rank], operands[rank] = _operands(problem, rank)
+        if not problem.call.numel:
             return queued
-        queued.plan = plan = plans.plan(call, algorithm, self.target)
+        queued.plan = plan = plans.plan(problem.call, algorithm, self.target)
         for rank in range(self.ranks) if ranks is None else ranks:
-            args = arguments.fixed_arguments(plan, self._view(rank))
-            inputs, outputs = operands[rank]
-            if algorithm == "direct":
-                sides = [[operands[r][i][0].data_ptr() for r in range(self.ranks)] for i in (0, 1)]
-                arguments.set_direct(args, *sides, call.numel)
-            else:
-                arguments.setter_for(plan)(args, *inputs, *outputs)
+            args, call = plan.arguments(self._view(rank)), problem.calls[rank]
+            queued.blocks = plan.set_sizes(args, call)
+            queued.rows = args.rows
+            group = SimpleNamespace(rank=rank, find=lambda _, r=rank: _Heap(operands, r))
+            problem.op.setter(call, plan.kernel, group)(args, *operands[rank])
             own_launch_id = launch_id[rank] if isinstance(launch_id, tuple) else launch_id
             args.launch_id = own_launch_id or 2 * len(self._queued) + 1  # as if captured
             queued.counts[rank] = Counts()
-            self._launches.append((rank, stream, plan, bytes(args), queued.counts[rank]))
+            self._launches.append((rank, stream, queued, bytes(args), queued.counts[rank]))
             owner = rank if algorithm == "direct" else -1
-            self._regions += [(x, owner, INPUT) for x in _tensors(*inputs)]
-            self._regions += [(x, owner, OUTPUT) for x in _tensors(*outputs, queued.results[rank])]
+            self._regions += [(x, owner, INPUT) for x in _tensors(*operands[rank])]
+            self._regions += [(x, owner, OUTPUT) for x in _tensors(queued.results[rank])]
         return queued
 
     def run(self, check=True):
         sim = machine()
-        sources = list({plan.kernel.source for _, _, plan, _, _ in self._launches})
+        sources = list({queued.plan.kernel.source for _, _, queued, _, _ in self._launches})
         with ThreadPoolExecutor(2) as pool:
             paths = pool.map(lambda source: compiled(source, self.headers), sources)
         kernels = {source: ctypes.CDLL(str(p)) for source, p in zip(sources, paths, strict=True)}
@@ -148,10 +150,11 @@ class Simulator:
                 (size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True)
             )
             region(x.data_ptr(), (last + 1) * x.itemsize if x.numel() else 0, rank, kind)
-        for rank, stream, plan, args, counts in self._launches:
-            kernel, shape = kernels[plan.kernel.source], plan.kernel.shape
+        for rank, stream, launch, args, counts in self._launches:
+            plan = launch.plan
+            kernel, shape = kernels[plan.kernel.source], plan.kernel.tiling
             assert kernel.argument_bytes() == len(args)
-            grid = (plan.blocks, shape.threads, shape.cluster)
+            grid = (launch.blocks, shape.threads, shape.cluster)
             nbytes = ctypes.c_uint64(len(args))
             sim.sim_launch(rank, stream, kernel.entry, args, nbytes, *grid, ctypes.byref(counts))
         error = sim.sim_run().decode()
@@ -169,36 +172,50 @@ class Simulator:
         for each in queued:
             for rank, result in each.results.items():
                 each.problem.check(rank, result)
-        layout = self.target.layout
+        layout = self.layout
         mailboxes = self.windows[:, layout.mailboxes // 4 : layout.staging.mailboxes // 4]
         assert mailboxes.min() == mailboxes.max() == -1, "a mailbox was left full"
 
     def _view(self, rank):
         addresses = tuple(window.data_ptr() for window in self.windows)
         multicast = MULTICAST_ADDRESS if self.target.multicast else 0
-        return arguments.WindowView(
+        return plans.WindowView(
             rank, addresses, multicast, ctypes.addressof(self.reports[rank]), 100
         )
 
-    def _operands(self, problem, rank):
-        """The call, its result so far, and what a runner would be given."""
-        case, x = problem.case, problem.inputs[rank]
-        if case.op == "fused_parallel_qknorm":
-            qkv = x.clone()
-            operands = (*problem.q_and_k(qkv), *problem.weights[rank], 1e-6)
-            return describe_qk_norm(*operands, self.ranks), qkv, operands, ()
-        if problem.params:
-            params = problem.params[rank]
-            own = {n: t.clone() for n, t in vars(params).items() if isinstance(t, torch.Tensor)}
-            params = replace(params, **own)  # a rank's rows of a ragged tensor are not aligned
-            fused = describe_fused(case.op, x, params, rank, self.ranks)
-            out = allocate(fused, params)
-            for tensor in _tensors(out):
-                tensor.untyped_storage().fill_(0x7F)
-            return fused.call, out if params.fusion_op else out.reduced, (x, params), (out,)
-        details = {"all_reduce": "SUM", "all_gather": case.dim, "all_gather_into_tensor": 0}
-        detail = details.get(case.op, problem.counts)
-        call, shape = describe(case.op, tuple(x.shape), x.dtype, detail, rank, self.ranks)
-        out = x.new_empty(shape)
-        out.untyped_storage().fill_(0x7F)
-        return call, out, (x,), (out,)
+
+class _Heap:
+    """Takes each rank's operands for tensors from `empty`."""
+
+    def __init__(self, operands, rank):
+        self.addresses = [[x.data_ptr() for x in operands[r]] for r in sorted(operands)]
+        self.locate = self.addresses[rank].index
+
+    def on_every_rank(self, index):
+        return [addresses[index] for addresses in self.addresses]
+
+
+def _operands(problem, rank):
+    """The result so far, and what the op's runner is given."""
+    given, place = [], Place(rank, problem.ranks)
+
+    def record(*operands):
+        given.extend(operands)
+
+    def run(op, group, backend, args):
+        return op.wrap(op.describe(place, *args), record, rank, *args)(*args)
+
+    with (
+        mock.patch("commkit.dispatch.eager.run", run),
+        mock.patch("commkit.ops.plain.allocator", _dirty),
+        mock.patch("commkit.ops.fused_base.allocator", _dirty),
+    ):
+        return problem.run(rank), given
+
+
+def _dirty(layout, device):
+    def new():
+        (tensor := allocator(layout, device)()).untyped_storage().fill_(0x7F)
+        return tensor
+
+    return new

@@ -5,9 +5,10 @@ import shutil
 import pytest
 import torch
 
+from commkit import MoeFinalize
+from commkit.cases import Case, Problem
 from commkit.kernels.kernel import csrc
 from commkit.memory import workspace
-from commkit.testing.cases import Case, Problem
 from sim.simulator import SimulationError, Simulator
 
 SMALL, LONG = Case("all_reduce", (1024,)), Case("all_reduce", (150_000,))
@@ -40,7 +41,7 @@ PLANTED = {
         [Case("all_to_all_single", (2, 1024))] * 6,
     ),
     "a staged sum in the place of its addend": (
-        "kernels/staged.cuh",
+        "kernels/all_reduce_staged.cuh",
         ("channel.stage(j, rank, place", "channel.stage(j, 0, place"),
         [Case("fused_all_reduce", (110, 4096))],
     ),
@@ -214,7 +215,7 @@ def test_no_bit_pattern_is_taken_for_a_signal():
 
 
 def test_an_expert_index_past_the_end_is_never_read():
-    problem = Problem(Case("fused_all_reduce", (3, 64), moe="finalize"), 2, "cpu")
+    problem = Problem(Case("fused_all_reduce", (3, 64), moe=MoeFinalize), 2, "cpu")
     problem.params[0].moe.indices[1, 0] = 12
     sim = Simulator(2, 1)
     queued = sim.queue(None, problem=problem)

@@ -2,12 +2,12 @@ import itertools
 
 import pytest
 import torch
+from helpers import fused_cases
 from hypothesis import HealthCheck, Phase, given, seed, settings
 from hypothesis import strategies as st
 
-from commkit import NVFP4, FP8PerGroup, FP8PerToken, FP8Static, ScaleLayout
-from commkit.testing.cases import Case, Problem, require_same_bits
-from commkit.testing.conformance import fused_cases
+from commkit import NVFP4, FP8PerGroup, FP8PerToken, FP8Static, MoeFinalize, MoeReduce, ScaleLayout
+from commkit.cases import Case, Problem, require_same_bits
 from sim.simulator import Simulator
 
 NORM = "fused_all_reduce"
@@ -60,7 +60,7 @@ def fused_calls(draw, ranks, dtype):
         "weight_bias": draw(st.sampled_from([0.0, 1.0])),
     }
     options["residual_reduce_scattered"] = op == NORM and draw(st.booleans())
-    moe, add_in = draw(st.sampled_from([None, "reduce", "finalize"])), draw(st.booleans())
+    moe, add_in = draw(st.sampled_from([None, MoeReduce, MoeFinalize])), draw(st.booleans())
     case = Case(op, shape, dtype, quant=quant, moe=moe, add_in=add_in, options=options)
     return case, draw(st.sampled_from(["one_shot", "two_shot", "staged"]))
 
@@ -128,7 +128,7 @@ def test_every_fusion(ranks, algorithm):
 @pytest.mark.parametrize("ranks", [2, 5])
 def test_messages_of_many_steps_with_one_block_resident(ranks):
     sim = Simulator(ranks, 2, sms=1, residency=1)
-    sums = (Case("all_reduce", (200_003,)), Case(NORM, (60, 4104), moe="reduce"))
+    sums = (Case("all_reduce", (200_003,)), Case(NORM, (60, 4104), moe=MoeReduce))
     calls = [
         *itertools.product(sums, ("one_shot", "two_shot", "staged")),
         (Case("all_to_all_single", (ranks, 100_003)), "staged"),
@@ -136,8 +136,8 @@ def test_messages_of_many_steps_with_one_block_resident(ranks):
         (Case("token_all_gather", (30, 2056), counts=(30, *[0] * (ranks - 1))), "one_shot"),
     ]
     for case, algorithm in calls:
-        plan = sim.queue(case, algorithm).plan
-        assert plan.rows > plan.blocks * plan.tiles_per_epoch, f"{case} takes one step"
+        queued = sim.queue(case, algorithm)
+        assert queued.rows > queued.blocks * queued.plan.tiles_per_epoch, f"{case} takes one step"
     sim.run()
 
 
@@ -200,8 +200,8 @@ def test_a_token_has_the_same_bits_under_every_launch_shape():
     algorithms = ("one_shot", "two_shot", "staged")
     runs = [sim.queue(None, a, problem=p) for p in (batch, *parts) for a in algorithms]
     sim.run()
-    assert len({run.plan.kernel.shape for run in runs}) > 2
-    assert any(run.plan.kernel.shape.cluster > 1 for run in runs)
+    assert len({run.plan.kernel.tiling for run in runs}) > 2
+    assert any(run.plan.kernel.tiling.cluster > 1 for run in runs)
     for run in runs:
         require_same_bits("norm", run.results[1].norm[0], runs[0].results[0].norm[0])
 

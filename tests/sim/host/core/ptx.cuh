@@ -7,11 +7,11 @@
 #define UNROLL
 #define UNROLL_BY(count)
 #define NO_UNROLL
-#define KERNEL(name, parameter)                                                       \
-  static void name(const parameter);                                                  \
-  extern "C" void entry(const void* args) { name(*static_cast<const Arguments*>(args)); } \
-  extern "C" u64 argument_bytes() { return sizeof(Arguments); }                       \
-  static void name(const parameter)
+#define KERNEL(parameter)                                                                   \
+  static void kernel(const parameter);                                                      \
+  extern "C" void entry(const void* args) { kernel(*static_cast<const Arguments*>(args)); } \
+  extern "C" u64 argument_bytes() { return sizeof(Arguments); }                             \
+  static void kernel(const parameter)
 #define HAS_E4M3 0
 #define HAS_E2M1 0
 

@@ -5,6 +5,14 @@
 
 namespace commkit {
 
+struct Arguments {
+  const Element* input;
+  Element* output;
+  u64 run;
+  Matrix matrix;
+  Team team;
+};
+
 static_assert(kBoxes * 4 >= kShardBoxes * 5);
 
 // Writes a packet of `count` elements that starts `place` into a run.
@@ -19,11 +27,11 @@ DEVICE void store_in_runs(const Arguments& args, Element* run, u64 place, u32 co
 }
 
 // The one shard is the whole input, so one division serves all ranks.
-KERNEL(commkit_interleave, Arguments args) {
+KERNEL(Arguments args) {
   Channel channel(args.team);
-  begin_kernel();
-  FOR_EACH_ROW(index, args) {
-    const Tile ours(args, args.shard[0], index);
+  begin_kernel(args.team);
+  FOR_EACH_ROW(index, args.matrix) {
+    const Tile ours(args.matrix, 0, index);
     Packets x;
     ours.read(args.input, x);
     Element* first_run[kPackets];  // rank 0's
@@ -34,12 +42,13 @@ KERNEL(commkit_interleave, Arguments args) {
     }
     begin_tile(channel);
     broadcast_row(channel, 0, ours, x);
-    collect<kHearsItself>(channel, args, index, 0, x, [&](int j, const Tile&, Packets& row) {
+    const auto store_row = [&](int j, const Tile&, Packets& row) {
       UNROLL for (int v = 0; v < kPackets; ++v) {
         const u32 count = ours.has(v) ? ours.width - ours.column[v] : 0;
         store_in_runs(args, first_run[v] + channel.rank_at(j) * args.run, place[v], count, row[v]);
       }
-    });
+    };
+    collect<kHearsItself, true>(channel, args.matrix, index, 0, x, store_row);
   }
   end_kernel(channel);
 }

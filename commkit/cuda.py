@@ -9,6 +9,8 @@ import torch
 
 from commkit.errors import CommError
 
+NEEDS_CUDA = "it needs CUDA tensors, and this group has none"
+
 
 class DriverError(CommError):
     pass

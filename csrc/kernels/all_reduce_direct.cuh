@@ -5,14 +5,22 @@
 
 namespace commkit {
 
+struct Arguments {
+  const Element* inputs[kRanks];  // in rank order
+  Element* outputs[kRanks];
+  u64 identity;  // a hash of where the tensors lie
+  Matrix matrix;
+  Team team;
+};
+
 static_assert(kBoxes >= kRanks);
 
-// Shards are in rank order here, and each has that rank's tensors. `run` identifies the tensors.
-// Hearing from a rank says that its input is ready and that it means the same ones.
+// Hearing from a rank says that its input is ready and that it means the same tensors.
 DEVICE void agree_on_tensors(Channel& channel, const Arguments& args) {
   channel.next_tile();
   if (thread_index() == 0) {
-    const Packet ours = escaped({{static_cast<u32>(args.run), static_cast<u32>(args.run >> 32)}});
+    const u64 identity = args.identity;
+    const Packet ours = escaped({{static_cast<u32>(identity), static_cast<u32>(identity >> 32)}});
     UNROLL for (int j = 1; j < kRanks; ++j) send(channel, j, channel.team.rank, ours);
     Packet theirs[kRanks];
     UNROLL for (int rank = 0; rank < kRanks; ++rank) theirs[rank] = ours;
@@ -29,30 +37,32 @@ DEVICE void agree_on_tensors(Channel& channel, const Arguments& args) {
 
 DEVICE void sum_row(const Arguments& args, const Tile& tile) {
   Packets x[kRanks];
-  UNROLL for (int rank = 0; rank < kRanks; ++rank) tile.read(args.shard[rank].input, x[rank]);
+  UNROLL for (int rank = 0; rank < kRanks; ++rank) tile.read(args.inputs[rank], x[rank]);
   Packets total;
   UNROLL for (int v = 0; v < kPackets; ++v) {
     Floats sum;
     UNROLL for (int rank = 0; rank < kRanks; ++rank) sum.add(x[rank][v]);
     total[v] = sum.rounded();
   }
-  UNROLL for (int rank = 0; rank < kRanks; ++rank) tile.write(args.shard[rank].output, total);
+  UNROLL for (int rank = 0; rank < kRanks; ++rank) tile.write(args.outputs[rank], total);
 }
 
 DEVICE void poison_rows(const Arguments& args) {
   Packets poison;
   UNROLL for (int v = 0; v < kPackets; ++v) poison[v] = sentinel_packet();
-  FOR_EACH_ROW(index, args) {
-    for (const Shard& shard : args.shard) Tile(args, shard, index).write(args.output, poison);
+  FOR_EACH_ROW(index, args.matrix) {
+    for (const Shard& shard : args.matrix.shard) {
+      Tile(args.matrix, shard, index).write(args.outputs[args.team.rank], poison);
+    }
   }
 }
 
-KERNEL(commkit_direct, Arguments args) {
+KERNEL(Arguments args) {
   Channel channel(args.team);
-  begin_kernel();
+  begin_kernel(args.team);
   agree_on_tensors(channel, args);
   if (!channel.fault) {
-    FOR_EACH_ROW(index, args) sum_row(args, Tile(args, args.shard[args.team.rank], index));
+    FOR_EACH_ROW(index, args.matrix) sum_row(args, Tile(args.matrix, 0, index));
   }
   channel.barrier();
   if (channel.fault) poison_rows(args);

@@ -5,10 +5,17 @@
 
 namespace commkit {
 
+struct Arguments {
+  const Element* input;
+  Element* output;
+  Matrix matrix;
+  Team team;
+};
+
 static_assert(kBoxes >= kRanks * kPackets);
 
 DEVICE void push_shards(const Arguments& args, Channel& channel, u32 index, u32 place) {
-  const auto tile = [&](int j) { return Tile(args, args.shard[j], index); };
+  const auto tile = [&](int j) { return Tile(args.matrix, j, index); };
   Packets x[kRanks];
   UNROLL for (int j = 0; j < kRanks; ++j) tile(j).read(args.input, x[j]);
   tile(0).write(args.output, x[0]);
@@ -21,7 +28,7 @@ DEVICE void push_shards(const Arguments& args, Channel& channel, u32 index, u32 
 }
 
 DEVICE void take_shards(const Arguments& args, Channel& channel, u32 index, u32 place) {
-  const auto tile = [&](int j) { return Tile(args, args.shard[j], index); };
+  const auto tile = [&](int j) { return Tile(args.matrix, j, index); };
   Packets x[kRanks];
   UNROLL for (int j = 1; j < kRanks; ++j) {
     UNROLL for (int v = 0; v < kPackets; ++v) {
@@ -33,11 +40,11 @@ DEVICE void take_shards(const Arguments& args, Channel& channel, u32 index, u32 
   UNROLL for (int j = 1; j < kRanks; ++j) tile(j).write(args.output, x[j]);
 }
 
-KERNEL(commkit_staged_all_to_all, Arguments args) {
+KERNEL(Arguments args) {
   Channel channel(args.team);
-  begin_kernel();
+  begin_kernel(args.team);
   bool is_first = true;
-  for_each_chunk<false>(channel, args, [&](auto for_rows) {
+  for_each_chunk<false>(channel, args.matrix, [&](auto for_rows) {
     if (!is_first) channel.barrier();  // the last chunk has been taken
     is_first = false;
     for_rows([&](u32 index, u32 place) { push_shards(args, channel, index, place); });

@@ -1,22 +1,21 @@
 """How work is spread over threads and blocks. No choice here changes a bit of any result.
 
-Thresholds lie far apart, so `prepare` meets every shape by sampling token counts.
+The thresholds were measured with 2 to 8 ranks on one H100 or H200 under MPS.
 """
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from commkit.call import ceil_div, round_up
 from commkit.config import Config
-from commkit.kernels.kernel import WARP, Shape
+from commkit.kernels.kernel import WARP, Tiling
 
 _MAX_THREADS = 1024
 _MAX_PACKETS = 8  # a thread, unless a protocol needs a multiple that is larger
 _MAX_CLUSTER = 4
-_PACKETS_PER_SM = 3072
+_PACKETS_PER_SM = 3072  # in flight, to keep the memory busy
 
 
-@dataclass(frozen=True)
-class Hardware:
+class Hardware(NamedTuple):
     """What all ranks have."""
 
     sms: int
@@ -44,27 +43,29 @@ def packet_choices(least: int = 1, multiple: int = 1) -> list[int]:
     return sorted({min(least << shift, most) for shift in range(_MAX_PACKETS.bit_length())})
 
 
-def flat_shape(hardware: Hardware, packets: int, choices: list[int], fan: int) -> Shape:
+def flat_tiling(hardware: Hardware, packets: int, choices: list[int], fan: int) -> Tiling:
     """For data without rows: the smallest tile that covers `packets` in one wave of blocks.
 
     Each packet that a thread holds takes `fan` mailboxes.
     """
     if fan > 2 * _MAX_PACKETS:
-        return Shape(64, choices[0], blocks_per_sm=4)
+        return Tiling(64, choices[0], blocks_per_sm=4)
     threads = 256 if fan <= 2 else 128 if fan <= 4 else 64
     if choices[0] == 1 and packets <= hardware.sms * 2 * threads:
-        return Shape(threads, 1, blocks_per_sm=2 if threads == 256 else 4, one_row=True)
+        return Tiling(threads, 1, blocks_per_sm=2 if threads == 256 else 4, one_row=True)
     choices = [held for held in choices if held * fan <= 2 * _MAX_PACKETS]
     for held in choices:
         if packets <= hardware.sms * 4 * 128 * held:
-            return Shape(128, held, blocks_per_sm=4, streamed=held == choices[-1] > 1, one_row=True)
+            return Tiling(
+                128, held, blocks_per_sm=4, streamed=held == choices[-1] > 1, one_row=True
+            )
     # With several waves, a fourth block only pushes mailboxes out of the cache.
-    return Shape(128, choices[-1], blocks_per_sm=4 if fan == 1 else 3, streamed=True)
+    return Tiling(128, choices[-1], blocks_per_sm=4 if fan == 1 else 3, streamed=True)
 
 
-def row_shape(
+def row_tiling(
     hardware: Hardware, rows: int, row_packets: int, choices: list[int], may_cluster: bool
-) -> Shape | None:
+) -> Tiling | None:
     """For a block, or a cluster, that needs a whole row. None if the row is too long."""
 
     def threads_for(held: int, cluster: int = 1) -> int:
@@ -77,7 +78,7 @@ def row_shape(
         cluster = min(_MAX_CLUSTER, hardware.sms // (2 * rows), ceil_div(row_packets, 128 * least))
         cluster = 1 << cluster.bit_length() >> 1
         if cluster > 1 and threads_for(least, cluster) <= 512:
-            return Shape(threads_for(least, cluster), least, cluster, one_row=True)
+            return Tiling(threads_for(least, cluster), least, cluster, one_row=True)
 
     rows_per_sm = ceil_div(rows, hardware.sms)
     wanted = {1: _MAX_THREADS, 2: 512}.get(rows_per_sm, 256)
@@ -94,24 +95,24 @@ def row_shape(
         most = max(most, min(6, _PACKETS_PER_SM // (threads * held)))
     blocks_per_sm = max(1, min(most, room // threads))
     sizes = {"one_row": rows_per_sm <= blocks_per_sm, "streamed": rows_per_sm > 1}
-    return Shape(threads, held, blocks_per_sm=blocks_per_sm, **sizes)
+    return Tiling(threads, held, blocks_per_sm=blocks_per_sm, **sizes)
 
 
-def qk_shape(hardware: Hardware, tokens: int, pieces: int, ranks: int) -> Shape | None:
+def qk_tiling(hardware: Hardware, tokens: int, pieces: int, ranks: int) -> Tiling | None:
     """For QK-norm, whose rows are `pieces` warps of packets. More warps trade the sums."""
     held = ceil_div(pieces, 16)
     if held > _MAX_PACKETS:
         return None
 
-    def holding(at_once: int) -> Shape:
+    def holding(at_once: int) -> Tiling:
         threads = ceil_div(pieces, held) * WARP + round_up(at_once * ranks, WARP)
         blocks_per_sm = max(1, min(8, (_MAX_THREADS if held <= 4 else 512) // threads))
         one_row = tokens <= hardware.sms * blocks_per_sm * at_once
-        return Shape(threads, held, 1, blocks_per_sm, at_once, not one_row, one_row)
+        return Tiling(threads, held, 1, blocks_per_sm, at_once, not one_row, one_row)
 
     at_once = 1
     while 2 * at_once * held <= 4 and tokens > 2 * hardware.sms * at_once:
         at_once *= 2
     # Each further wave costs a trip, which eight tokens at once spread thinner.
-    shape = holding(at_once)
-    return holding(8) if not shape.one_row and held == 1 and ranks <= WARP else shape
+    tiling = holding(at_once)
+    return holding(8) if not tiling.one_row and held == 1 and ranks <= WARP else tiling

@@ -1,14 +1,14 @@
 """Tensors as runners want them. A local stride or alignment costs a copy, and nothing else."""
 
-from dataclasses import replace
-from typing import Any
+from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from commkit.api.describe import check_tensor
-from commkit.fusion import NVFP4, FP8Static, FusionParams
-from commkit.kernels.kernel import PACKET_BYTES
+from commkit import _torch
+from commkit.call import PACKET_BYTES, Layout
+from commkit.checks import check_tensor
 
 
 def is_dense(x: Tensor) -> bool:
@@ -62,29 +62,20 @@ def overlap(a: Tensor, b: Tensor) -> bool:
     return a.data_ptr() < b.data_ptr() + b.nbytes and b.data_ptr() < a.data_ptr() + a.nbytes
 
 
-def as_matrix(x: Tensor | None) -> Any:
-    return x if x is None or x.dim() == 2 else x.view(-1, x.shape[-1])
+def address(x: Tensor | None) -> int:
+    return 0 if x is None else x.data_ptr()
 
 
-def _with(value: Any, changed: dict[str, Any]) -> Any:
-    same = all(new is getattr(value, name) for name, new in changed.items())
-    return value if same else replace(value, **changed)
+def as_bytes(x: Tensor) -> Tensor:
+    """Of a contiguous tensor, whose strides may be anything if it has one element or none."""
+    return x.as_strided((x.numel(),), (1,)).view(torch.uint8)
 
 
-def _dense_fields(value: Any) -> dict[str, Any]:
-    return {name: dense(x) for name, x in vars(value).items() if isinstance(x, Tensor)}
-
-
-def dense_params(params: FusionParams, own_rows: slice | None) -> FusionParams:
-    """`own_rows` picks this rank's part of an `add_in` that has every row."""
-    changed = _dense_fields(params)
-    if own_rows and params.add_in is not None:
-        changed["add_in"] = dense(params.add_in[own_rows])
-    for name in changed.keys() & {"residual", "add_in"}:
-        changed[name] = as_matrix(changed[name])
-    if params.moe is not None:
-        changed["moe"] = _with(params.moe, _dense_fields(params.moe))
-    if isinstance(params.quant, FP8Static | NVFP4):
-        scales = {name: x.float() for name, x in _dense_fields(params.quant).items()}
-        changed["quant"] = _with(params.quant, scales)
-    return _with(params, changed)  # type: ignore[no-any-return]
+def allocator(layout: Layout, device: torch.device) -> Callable[[], Tensor]:
+    """Allocation is much of a small call's time, so all else is done ahead of it."""
+    shape, strides, dtype = layout.shape, layout.strides, layout.dtype
+    anywhere = partial(torch.empty_strided, shape, strides, dtype=dtype, device=device)
+    if (index := device.index) is None or device.type != "cuda":
+        return anywhere
+    here, current_device = _torch.empty_on_current_gpu(), _torch.current_device
+    return lambda: here(shape, strides, dtype) if current_device() == index else anywhere()

@@ -1,7 +1,7 @@
 // Two-shot for large messages. It moves the same bytes between ranks, and writes less than half as
 // many to memory: nothing is emptied, and each sum is written once and read by all.
 #pragma once
-#include "core/kernel.cuh"
+#include "core/pipeline.cuh"
 #include "protocol/chunks.cuh"
 
 namespace commkit {
@@ -16,7 +16,7 @@ DEVICE Packet* staged(const Channel& channel, u32 j, u32 rank, u32 place, u32 u)
 
 // Ranks split the columns of every row. Turning by row and warp spreads its unfilled end over all.
 DEVICE Tile turned_tile(const Arguments& args, u32 index) {
-  Tile tile(args, args.shard[0], index);
+  Tile tile(args.matrix, 0, index);
   const u32 turn = (args.team.rank + tile.row + thread_index() / kWarp) % kRanks;
   UNROLL for (u32 v = 0; v < kPackets; ++v) {
     tile.column[v] = Tile::column_of(v / kRanks * kRanks + around_ring(turn, v % kRanks));
@@ -35,7 +35,7 @@ DEVICE Tile part_of(Tile tile, bool ours) {
 DEVICE void push_addends(const Arguments& args, Channel& channel, const Tile& tile, u32 place) {
   const Tile theirs = part_of(tile, false);
   Packets x;
-  read_source(args, theirs, x);
+  read_source(args.source, theirs, x);
   UNROLL for (int v = 0; v < kPackets; ++v) {
     Packet* box = staged(channel, v % kRanks, channel.team.rank, place, v / kRanks);
     store_relaxed(box, x[v], theirs.has(v) && !channel.fault);
@@ -51,7 +51,7 @@ DEVICE void sum_addends(const Arguments& args, Channel& channel, const Tile& til
     const bool is_due = rank != channel.team.rank && tile.has(u * kRanks);
     load_relaxed(addend[v], staged(channel, 0, rank, place, u), is_due);
   }
-  read_source(args, part_of(tile, true), x);
+  read_source(args.source, part_of(tile, true), x);
   UNROLL for (u32 u = 0; u < kOwned; ++u) {
     Floats sum;
     UNROLL for (u32 rank = 0; rank < kRanks; ++rank) {
@@ -73,15 +73,15 @@ DEVICE void pull_sums(Channel& channel, const Tile& tile, u32 place, Packets& x)
 }
 
 // The second barrier frees the addends' boxes, and the next chunk's first one frees the sums'.
-KERNEL(commkit_staged, Arguments args) {
+KERNEL(Arguments args) {
   Channel channel(args.team);
   RowReducer reducer;
-  begin_kernel();
+  begin_kernel(args.team);
   const auto tile = [&](u32 index) { return turned_tile(args, index); };
   const auto finish = [&](const Tile& part, Packets& x) {
-    Epilogue(args, part).finish(args, part, x, reducer);
+    Epilogue(args.epilogue, part).finish(args.epilogue, part, x, reducer);
   };
-  for_each_chunk<!kNeedsWholeRow>(channel, args, [&](auto for_rows) {
+  for_each_chunk<!kNeedsWholeRow>(channel, args.matrix, [&](auto for_rows) {
     for_rows([&](u32 index, u32 place) { push_addends(args, channel, tile(index), place); });
     channel.barrier();
     for_rows([&](u32 index, u32 place) {
@@ -97,7 +97,7 @@ KERNEL(commkit_staged, Arguments args) {
       finish(rest, x);
     });
   });
-  pad_scales(args.fusion);
+  pad_scales(args.epilogue.quantiser);
   end_kernel(channel);
 }
 

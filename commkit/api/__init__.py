@@ -1,1 +1,0 @@
-"""The layer between the public functions and the router."""

@@ -1,0 +1,112 @@
+"""Checks of single arguments."""
+
+import math
+import operator
+from collections.abc import Iterable, Sequence
+from numbers import Real
+from typing import SupportsIndex
+
+import torch
+from torch import Tensor
+
+from commkit.call import FLOATS, Shape
+
+REAL_DTYPES = (*FLOATS, torch.float64)
+MAX_HIDDEN = 1 << 24
+
+
+def check_tensor(
+    name: str,
+    value: object,
+    *,
+    shape: Sequence[int | str] | None = None,
+    dtypes: Sequence[torch.dtype] = (),
+    device: torch.device | None = None,
+) -> Tensor:
+    """The one validator. A string in `shape` stands for any size."""
+    if not isinstance(value, Tensor):
+        error = ValueError if value is None else TypeError
+        raise error(f"{name} must be a tensor, not {type(value).__name__}")
+    if value.layout != torch.strided or value.is_nested:
+        raise ValueError(
+            f"{name} must be dense, not {'nested' if value.is_nested else value.layout}"
+        )
+    if value.is_quantized:
+        raise ValueError(f"{name} must not be of {value.dtype}; pass its int_repr()")
+    if device is not None and value.device != device:
+        raise ValueError(f"{name} must be on {device}, not on {value.device}")
+    if dtypes and value.dtype not in dtypes:
+        expected = " or ".join(str(dtype) for dtype in dtypes)
+        raise ValueError(f"{name} must have dtype {expected}, not {value.dtype}")
+    if shape is not None and value.shape != shape:
+        sizes = zip(shape, value.shape, strict=False)
+        if len(shape) != value.dim() or any(not isinstance(a, str) and a != b for a, b in sizes):
+            expected = ", ".join(str(size) for size in shape)
+            raise ValueError(f"{name} must have shape [{expected}], not {list(value.shape)}")
+    return value
+
+
+def check_number(name: str, value: object, least: float = -math.inf) -> None:
+    if not isinstance(value, (float, Real)):
+        raise TypeError(f"{name} must be a number, not {type(value).__name__}")
+    if not (math.isfinite(value) and float(value) >= least):
+        raise ValueError(f"{name} must be finite{' and not negative' * (least == 0)}, not {value}")
+
+
+def check_flag(name: str, value: object) -> bool:
+    if not isinstance(value, bool):
+        raise TypeError(f"{name} must be True, False or None, not {value!r}")
+    return value
+
+
+def check_width(name: str, width: int) -> None:
+    if not 0 < width <= MAX_HIDDEN:
+        raise ValueError(f"{name} must have 1 to {MAX_HIDDEN} columns, not {width}")
+
+
+def check_dtype(dtype: object) -> None:
+    if not isinstance(dtype, torch.dtype):
+        raise TypeError(f"dtype must be a torch.dtype, not {dtype!r}")
+
+
+def whole_number(name: str, value: SupportsIndex) -> int:
+    try:
+        return value if type(value) in (int, torch.SymInt) else operator.index(value)  # type: ignore[return-value]
+    except TypeError:
+        raise TypeError(f"{name} must be an integer, not {value!r}") from None
+
+
+def check_shape(shape: Sequence[int] | int) -> Shape:
+    """A shape that a caller has written down, or a single size."""
+    given = shape if isinstance(shape, Iterable) else (shape,)
+    sizes = tuple(whole_number("each size in shape", size) for size in given)
+    if any(size < 0 for size in sizes):
+        raise ValueError(f"shape must not hold a negative size, and is {list(sizes)}")
+    return sizes
+
+
+def check_dim(dim: int, shape: Shape) -> int:
+    if not -len(shape) <= dim < len(shape):
+        raise ValueError(f"dim must lie in [{-len(shape)}, {len(shape)}), not {dim}")
+    return dim % len(shape)
+
+
+def row_counts(counts: Sequence[int], name: str = "scattered_num_tokens") -> Shape:
+    """As plain integers, so that 4.0 never finds the route of 4."""
+    if type(counts) not in (list, tuple):
+        if isinstance(counts, set | frozenset | dict):
+            raise TypeError(f"{name} must be in rank order, not a {type(counts).__name__}")
+        if not isinstance(counts, Iterable):
+            raise TypeError(f"{name} must list integers, not {counts!r}")
+        counts = counts.tolist() if isinstance(counts, Tensor) else list(counts)
+    for count in counts:
+        if type(count) is not int:
+            return tuple([whole_number(f"each of {name}", each) for each in counts])
+    return tuple(counts)
+
+
+def check_counts(counts: Shape, ranks: int, name: str = "scattered_num_tokens") -> None:
+    if len(counts) != ranks or any([count < 0 for count in counts]):  # noqa: C419
+        raise ValueError(
+            f"{name} must have {ranks} entries, one a rank and none negative, not {list(counts)}"
+        )

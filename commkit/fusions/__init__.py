@@ -1,0 +1,1 @@
+"""The parts of a fused op: a source, an epilogue and a quantiser."""

@@ -1,0 +1,64 @@
+"""Kernels as functions of the CUDA driver, compiled side by side where several are needed."""
+
+import contextlib
+import threading
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+
+from commkit import cuda
+from commkit.group.group import Group, refuse_during_capture
+from commkit.kernels import compiler
+from commkit.kernels.kernel import Kernel
+
+
+@dataclass(slots=True)
+class Function:
+    handle: object = None
+
+
+# Kept until the process ends, like the cache on disk: bounded by the kernels that it uses.
+_functions: dict[tuple[Kernel, torch.device], Function] = {}
+_thread = threading.local()
+
+
+def load(kernel: Kernel, group: Group) -> Function:
+    """Inside `together`, the function is ready when that ends."""
+    function = _functions.setdefault((kernel, group.device), Function())
+    if function.handle is None:
+        refuse_during_capture(group.device, "compile or load a kernel")
+        if (waiting := getattr(_thread, "waiting", None)) is None:
+            _load_all({kernel: function}, group)
+        else:
+            waiting[kernel] = function
+    return function
+
+
+@contextlib.contextmanager
+def together(group: Group) -> Iterator[None]:
+    outer, waiting = getattr(_thread, "waiting", None), dict[Kernel, Function]()
+    _thread.waiting = waiting
+    try:
+        yield
+    finally:
+        _thread.waiting = outer
+    if waiting:
+        _load_all(waiting, group)
+
+
+def _load_all(functions: dict[Kernel, Function], group: Group) -> None:
+    topology, kernels = group.topology, list(functions)
+    neighbours = next(host for host in topology.hosts if group.rank in host)
+    # The ranks of a host start at different kernels, and take the rest from each other's work.
+    first = neighbours.index(group.rank) * len(kernels) // len(neighbours)
+    kernels = kernels[first:] + kernels[:first]
+    arch = compiler.arch_of(topology.members[group.rank].capability)
+    jobs = [(kernel.source, arch) for kernel in kernels]
+    images = compiler.cubins(jobs, group.config.cache_dir, len(neighbours))
+    with cuda.context(group.device):
+        for kernel, image in zip(kernels, images, strict=True):
+            module = cuda.call("cuModuleLoadData", image)
+            handle = cuda.call("cuModuleGetFunction", module, kernel.entry.encode())
+            cuda.call("cuFuncLoad", handle)  # a lazy load would wait for running kernels
+            functions[kernel].handle = handle

@@ -1,0 +1,170 @@
+"""What an op is. All other code is a loop over OPS, or asks a call's `operation`."""
+
+import inspect
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, ClassVar, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.distributed import ProcessGroup
+
+from commkit.backends.base import add_op_method
+from commkit.call import OPS, PACKET_BYTES, Call, Layout, Place, Runner, Shape
+from commkit.cases import Case, Problem, require_same_bits
+from commkit.errors import UnsupportedError
+from commkit.fusions.params import FusionParams
+from commkit.group.group import Group
+from commkit.kernels.kernel import Kernel
+from commkit.kernels.plans import Target
+
+Function = Callable[..., Any]
+Zeros = Callable[[int], Tensor]
+
+
+class Described(NamedTuple):
+    call: Call
+    device: torch.device
+    results: dict[str, Layout]
+
+
+class Question(NamedTuple):
+    """The arguments of `explain`."""
+
+    shape: Shape
+    dtype: torch.dtype
+    dim: int | None = None
+    reduce_op: str = "SUM"
+    counts: Shape | None = None
+    params: FusionParams | None = None
+
+
+class Traffic(NamedTuple):
+    """Of the algorithm that sends the fewest bytes."""
+
+    trips: int
+    sent: float  # the bytes that the busiest rank must move
+    fans_out: bool = False  # it sends the same bytes to every peer
+
+
+class Composition(NamedTuple):
+    """A way to run a call as simpler ones."""
+
+    parts: list[Call]
+    build: Callable[..., Runner]  # from the group, and a runner for each part
+    passes: int = 0  # local kernels over the whole message
+
+
+class Op(ABC):
+    """`args` are what its public function hands to `dispatch.run`: all but group and backend."""
+
+    adds: ClassVar[bool]  # so the order of the ranks shows in the result
+    needs_rows: ClassVar[bool] = False  # or else a kernel may cut the data as it likes
+    takes_uneven_rows: ClassVar[bool] = False
+
+    def __init__(self, function: Function) -> None:
+        self.function, self.name = function, function.__name__
+        self._backend_place = list(inspect.signature(function).parameters).index("backend")
+        OPS[self.name] = self
+        add_op_method(self.name, self.using)
+
+    def using(self, backend: object) -> Function:
+        """The public function without its `backend` parameter."""
+        place = self._backend_place
+
+        def method(*args: object, **keywords: object) -> object:
+            if len(args) < place:
+                return self.function(*args, backend=backend, **keywords)
+            return self.function(*args[:place], backend, *args[place:], **keywords)
+
+        return method
+
+    # The way of a call. Each op has its own `args`, so these four are typed by their results.
+
+    key: Callable[..., Hashable]  # (*args): all that `describe` and `wrap` look at, and no tensor
+    describe: Callable[..., Described]  # (place, *args): every check. It sends nothing.
+    wrap: Callable[..., Function]  # (described, runner, rank, *args): from `args` to the result
+    trace: Function  # (traced, place, *args): the result, from traced(*args), which lists tensors
+
+    def results(self, run: Function, *args: object) -> list[Tensor]:
+        """What a graph's node returns. It may not write to `args`."""
+        return [run(*args)]
+
+    def in_group(self, call: Call, group: Group, *args: object) -> Call:
+        """Adds what only the group knows."""
+        return call
+
+    def summary(self, call: Call, *args: object) -> str:
+        """What COMMKIT_CHECK compares beside the call."""
+        return ""
+
+    # How providers run it.
+
+    @abstractmethod
+    def traffic(self, call: Call) -> Traffic: ...
+
+    def protocols(self, call: Call) -> tuple[str, ...]:
+        """The algorithms that have a kernel of their own. All other names share one."""
+        return ()
+
+    def kernel(self, largest: Call, protocol: str, target: Target) -> Kernel:
+        """For a size class."""
+        raise UnsupportedError(f"it has no kernel for {self.name}")
+
+    def extent(self, call: Call, kernel: Kernel) -> tuple[int, list[int]]:
+        """The kernel's elements in a row, and in each shard."""
+        scale = call.dtype.itemsize // kernel.dtype.itemsize
+        row = kernel.tiling.row_packets * PACKET_BYTES // kernel.dtype.itemsize
+        counts = call.counts if kernel.shards > 1 else (call.rows,)
+        return call.columns if self.needs_rows else row, [n * call.columns * scale for n in counts]
+
+    @abstractmethod
+    def setter(self, call: Call, kernel: Kernel, group: Group) -> Function:
+        """What puts a runner's operands into the kernel's arguments: (arguments, *operands)."""
+
+    def compositions(self, call: Call) -> list[Composition]:
+        """For a provider that cannot run the call itself, in order of preference."""
+        return []
+
+    @abstractmethod
+    def through(self, method: Function, call: Call, group: Group) -> Runner:
+        """A runner that calls a provider's method of this name."""
+
+    # Examples, for explain, prepare, the conformance suite and the commands.
+
+    @abstractmethod
+    def explained(self, place: Place, question: Question) -> Call: ...
+
+    @abstractmethod
+    def workload(self, tokens: int, hidden: int, dtype: torch.dtype, ranks: int) -> Case:
+        """As an engine would call it on a matrix of about this size."""
+
+    def prepared(self, case: Case, ranks: int, fusions: Sequence[FusionParams]) -> list[Call]:
+        """The largest calls that `prepare` covers, for a workload."""
+        return [Problem(case, ranks, "meta").call]
+
+    @abstractmethod
+    def cases(self, ranks: int) -> list[Case]:
+        """For the conformance suite."""
+
+    @abstractmethod
+    def draw(self, problem: Problem) -> None:
+        """Gives the problem every rank's `inputs`, and `params` if it needs more."""
+
+    @abstractmethod
+    def arguments(self, problem: Problem, rank: int) -> tuple[object, ...]: ...
+
+    @abstractmethod
+    def perform(self, problem: Problem, rank: int, method: Function, group: object) -> object:
+        """Calls the public function, and returns its result."""
+
+    @abstractmethod
+    def expected(self, problem: Problem, rank: int) -> object:
+        """By `commkit.reference`."""
+
+    def check(self, case: Case, result: Any, expected: Any) -> None:
+        require_same_bits(f"{case}", result, expected)
+
+    @abstractmethod
+    def baseline(self, call: Call, zeros: Zeros, peers: ProcessGroup | None) -> Function:
+        """torch.distributed's collective on as many bytes, without any fusion."""

@@ -1,0 +1,194 @@
+"""What the ops share that take one tensor and return one. Their `args` are (x, detail, out)."""
+
+import inspect
+from abc import abstractmethod
+from collections.abc import Hashable
+from ctypes import Structure
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from commkit.call import PACKET_BYTES, Call, Header, Layout, Place, Runner, Shape, ceil_div
+from commkit.cases import Case, Problem
+from commkit.checks import check_tensor
+from commkit.dense import allocator, dense, is_dense, overlap, require_writable
+from commkit.group.group import Group
+from commkit.kernels import plans, tilings
+from commkit.kernels.kernel import Kernel, Tiling
+from commkit.ops.base import Composition, Described, Function, Op, Question
+
+MOVED_DTYPES = (
+    *(torch.bfloat16, torch.float16, torch.float32, torch.float64, torch.float8_e4m3fn),
+    *(torch.uint8, torch.bool, torch.int16, torch.int64),
+)
+CONFORMANCE_SIZES = (512, 4096, 32768)
+
+
+def set_plain(args: Structure, x: Tensor, out: Tensor) -> None:
+    args.input, args.output = x.data_ptr(), out.data_ptr()
+
+
+class PlainOp(Op):
+    output_first: ClassVar[bool] = False  # the function is (output, input, ...) -> None
+    works_in_place: ClassVar[bool] = False
+
+    @abstractmethod
+    def call(
+        self, place: Place, shape: Shape, dtype: torch.dtype, detail: Any
+    ) -> tuple[Call, Shape]:
+        """The call, and the shape of its result."""
+
+    def detail(self, place: Place, question: Question) -> object:
+        """The op's own arguments, as `explain` or an example gives them."""
+        return None
+
+    def details(self, call: Call) -> tuple[object, ...]:
+        """The same, as they follow `group` in the public function."""
+        return ()
+
+    def out_shape(self, result: Shape, x: Tensor, out: object) -> Shape:
+        return result
+
+    def key(self, x: Tensor, detail: Hashable, out: Tensor | None) -> Hashable:  # type: ignore[override]
+        if out is None:
+            return x.shape, x.dtype, x.device, detail
+        return x.shape, x.dtype, x.device, detail, out.shape, out.dtype, out.device, out.layout
+
+    def describe(self, place: Place, x: Tensor, detail: object, out: Tensor | None) -> Described:  # type: ignore[override]
+        check_tensor("input" if self.output_first else "tensor", x)
+        call, shape = self.call(place, tuple(x.shape), x.dtype, detail)
+        if out is not None:
+            self._check_out(shape, x, out)
+        return Described(call, x.device, {"out": Layout(shape, x.dtype)})
+
+    def _check_out(self, result: Shape, x: Tensor, out: Tensor) -> Tensor:
+        name, shape = "output" if self.output_first else "out", self.out_shape(result, x, out)
+        return check_tensor(name, out, shape=shape, dtypes=(x.dtype,), device=x.device)
+
+    def wrap(self, described: Described, run: Runner, rank: int, *args: object) -> Function:  # type: ignore[override]
+        new_result, in_place = (
+            allocator(described.results["out"], described.device),
+            self.works_in_place,
+        )
+
+        def returning(x: Tensor, detail: object, _: None) -> Tensor:
+            run(dense(x), out := new_result())
+            return out
+
+        def into(x: Tensor, detail: object, out: Tensor) -> Tensor:
+            require_writable("the output", out)
+            x, target = dense(x), out.detach() if out.requires_grad else out
+            if not is_dense(target):
+                run(x, staged := new_result())
+                target.copy_(staged.view(target.shape))
+            elif overlap(x, target) and not (in_place and x.data_ptr() == target.data_ptr()):
+                run(x.clone(), target)
+            else:
+                run(x, target)
+            return out
+
+        return returning if args[2] is None else into
+
+    def trace(
+        self, traced: Function, place: Place, x: Tensor, detail: object, out: Tensor | None
+    ) -> Tensor:  # type: ignore[override]
+        (result,) = traced(x, detail, None)
+        if out is None:
+            return result
+        return self._check_out(result.shape, x, out).copy_(result.view(out.shape))
+
+    def summary(self, call: Call, *args: Any) -> str:
+        shape = list(args[0].shape)
+        return f"{[call.rows, *shape[1:]] if self.takes_uneven_rows else shape}"
+
+    def setter(self, call: Call, kernel: Kernel, group: Group) -> Function:
+        return set_plain
+
+    def invoke(
+        self, method: Function, group: object, call: Call, x: Tensor, **out: Tensor
+    ) -> Tensor:
+        if self.output_first:
+            method(out["out"], x, group)
+            return out["out"]
+        return method(x, group, *self.details(call), **out)
+
+    def through(self, method: Function, call: Call, group: Group) -> Runner:
+        takes_out = self.output_first or "out" in inspect.signature(method).parameters
+
+        def run(x: Tensor, out: Tensor) -> None:
+            result = self.invoke(method, group, call, x, **({"out": out} if takes_out else {}))
+            if result is not out:
+                out.copy_(result.view(out.shape))
+
+        return run
+
+    def explained(self, place: Place, question: Question) -> Call:
+        if question.params is not None:
+            raise ValueError(f"fusion_params has no meaning in {self.name}")
+        return self.call(place, question.shape, question.dtype, self.detail(place, question))[0]
+
+    def draw(self, problem: Problem) -> None:
+        new = problem.addends if self.adds else problem.bits
+        problem.inputs = [new(problem.case.shape) for _ in range(problem.ranks)]
+
+    def arguments(self, problem: Problem, rank: int) -> tuple[object, ...]:
+        case, x = problem.case, problem.inputs[rank]
+        question = Question(tuple(x.shape), x.dtype, case.dim, counts=problem.counts)
+        return x, self.detail(Place(rank, problem.ranks), question), None
+
+    def perform(self, problem: Problem, rank: int, method: Function, group: object) -> object:
+        x, shape = problem.inputs[rank], problem.results[rank]["out"].shape
+        out = {"out": x.new_empty(shape)} if self.output_first else {}
+        return self.invoke(method, group, problem.call, x, **out)
+
+
+def uneven_cases(op: str, ranks: int) -> list[Case]:
+    uneven = (100, *[1] * (ranks - 1)), (3, 0, 0, 1) * ranks, (0, 5) * ranks
+    splits = (4,) * ranks, (0,) * ranks, *(each[:ranks] for each in uneven)
+    return [Case(op, (sum(n), 1032), dtype, n) for n in splits for dtype in MOVED_DTYPES[:3]]
+
+
+def equal_parts(name: str, size: int, dim: int, ranks: int) -> int:
+    if size % ranks:
+        raise ValueError(
+            f"{name} has size {size} in dimension {dim}, which {ranks} ranks do not divide"
+        )
+    return size // ranks
+
+
+def rows_of(name: str, shape: Shape) -> int:
+    if not shape:
+        raise ValueError(f"{name} must have a dimension 0 to split, and is a scalar")
+    return shape[0]
+
+
+def shard_tiling(call: Call, target: plans.Target) -> Tiling:
+    """For a kernel whose tile is one row of every rank's shard."""
+    longest, choices = max(call.counts), tilings.packet_choices()
+    if not call.operation.needs_rows:
+        packets = ceil_div(longest * call.columns * call.dtype.itemsize, PACKET_BYTES)
+        return tilings.flat_tiling(target.hardware, packets, choices, target.ranks)
+    packets = ceil_div(call.columns, call.pack)
+    tiling = tilings.row_tiling(target.hardware, longest, packets, choices, may_cluster=False)
+    return plans.require_tiling(tiling, call)
+
+
+def moving_kernel(
+    parts: tuple[Header, ...], call: Call, target: plans.Target, shards: int
+) -> Kernel:
+    """One that receives a shard from each rank, and keeps every bit."""
+    tiling, dtype = shard_tiling(call, target), call.dtype if call.fusion else torch.uint8
+    boxes = plans.with_escape_masks(target.ranks * tiling.packets)
+    return Kernel(parts, dtype, target.ranks, shards, tiling, boxes)
+
+
+def as_rows(part: Call, rows_in: int, rows_out: int, run: Runner) -> Runner:
+    """Shows a part's runner its operands as matrices."""
+    shapes = (rows_in, part.columns), (rows_out, part.columns)
+    return lambda x, out: run(x.view(shapes[0]), out.view(shapes[1]))
+
+
+def same_as(part: Call) -> Composition:
+    """For a call that is `part` under another name."""
+    return Composition([part], lambda group, run: run)

@@ -1,0 +1,141 @@
+"""reduce_scatter and token_reduce_scatter."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from commkit import reference
+from commkit.call import (
+    FLOATS,
+    Call,
+    Header,
+    Place,
+    Runner,
+    Shape,
+    ceil_div,
+    round_up,
+    split_evenly,
+)
+from commkit.cases import Case, Problem
+from commkit.checks import check_counts, row_counts
+from commkit.dispatch import BackendLike, GroupLike, run
+from commkit.group.group import Group
+from commkit.kernels import plans
+from commkit.kernels.kernel import Kernel
+from commkit.numerics import check_reducible
+from commkit.ops import plain
+from commkit.ops.base import Composition, Function, Question, Traffic, Zeros
+
+
+def reduce_scatter(
+    tensor: Tensor,
+    group: GroupLike = None,
+    backend: BackendLike = None,
+    *,
+    out: Tensor | None = None,
+) -> Tensor:
+    """This rank's equal part, along dimension 0, of the sum."""
+    return run(_REDUCE_SCATTER, group, backend, (tensor, None, out))
+
+
+def token_reduce_scatter(
+    tensor: Tensor,
+    group: GroupLike,
+    scattered_num_tokens: Sequence[int],
+    backend: BackendLike = None,
+    *,
+    out: Tensor | None = None,
+) -> Tensor:
+    """This rank's `scattered_num_tokens[rank]` rows of the sum."""
+    return run(
+        TOKEN_REDUCE_SCATTER, group, backend, (tensor, row_counts(scattered_num_tokens), out)
+    )
+
+
+class _Scatter(plain.PlainOp):
+    adds = True
+
+    def call(
+        self, place: Place, shape: Shape, dtype: torch.dtype, counts: Shape
+    ) -> tuple[Call, Shape]:
+        check_counts(counts, place.size)
+        if (rows := plain.rows_of("tensor", shape)) != sum(counts):
+            raise ValueError(
+                f"tensor has {rows} rows, but the sum of scattered_num_tokens is {sum(counts)}"
+            )
+        check_reducible(dtype, "SUM")
+        call = Call(self.name, dtype, place.size, rows, math.prod(shape[1:]), counts)
+        return call, (counts[place.rank], *shape[1:])
+
+    def traffic(self, call: Call) -> Traffic:
+        return Traffic(1, max(call.sizes()) * call.dtype.itemsize * (call.ranks - 1))
+
+    def kernel(self, largest: Call, protocol: str, target: plans.Target) -> Kernel:
+        parts = plans.pipeline(largest, target, Header("kernels/reduce_scatter"))
+        tiling, ranks = plain.shard_tiling(largest, target), target.ranks
+        return Kernel(parts, largest.dtype, ranks, ranks, tiling, ranks * tiling.packets)
+
+    def expected(self, problem: Problem, rank: int) -> Tensor:
+        return reference.token_reduce_scatter(problem.inputs, problem.counts)[rank]
+
+    def baseline(self, call: Call, zeros: Zeros, peers: dist.ProcessGroup | None) -> Function:
+        own, *parts = (zeros(ceil_div(call.numel, call.ranks)) for _ in range(call.ranks + 1))
+        return lambda: dist.reduce_scatter(own, parts, group=peers)
+
+
+class ReduceScatter(_Scatter):
+    def call(self, place: Place, shape: Shape, dtype: torch.dtype, _: object) -> tuple[Call, Shape]:
+        rows = plain.equal_parts("tensor", plain.rows_of("tensor", shape), 0, place.size)
+        return super().call(place, shape, dtype, (rows,) * place.size)
+
+    def compositions(self, call: Call) -> list[Composition]:
+        return [plain.same_as(call.part(TOKEN_REDUCE_SCATTER.name))]
+
+    def workload(self, tokens: int, hidden: int, dtype: torch.dtype, ranks: int) -> Case:
+        return Case(self.name, (round_up(tokens, ranks), hidden), dtype)
+
+    def cases(self, ranks: int) -> list[Case]:
+        shapes: list[Shape] = [(size // ranks * ranks,) for size in plain.CONFORMANCE_SIZES]
+        shapes += [(2 * ranks, 1032), (2 * ranks, 7)]
+        return [Case(self.name, shape, dtype) for dtype in FLOATS for shape in shapes]
+
+
+class TokenReduceScatter(_Scatter):
+    takes_uneven_rows = True
+
+    def detail(self, place: Place, question: Question) -> Shape:
+        return question.counts or split_evenly(plain.rows_of("tensor", question.shape), place.size)
+
+    def details(self, call: Call) -> tuple[object, ...]:
+        return (list(call.counts),)
+
+    def compositions(self, call: Call) -> list[Composition]:
+        """An even scatter, with each rank's rows padded to the longest."""
+        longest, ranks = max(call.counts), call.ranks
+        even = call.part(_REDUCE_SCATTER.name, rows=longest * ranks, counts=(longest,) * ranks)
+
+        def build(group: Group, scatter: Runner) -> Runner:
+            def padded(x: Tensor, out: Tensor) -> None:
+                own, whole = (x.new_zeros((n, call.columns)) for n in (longest, even.rows))
+                shards = x.view(call.rows, call.columns).split(list(call.counts))
+                for part, shard in zip(whole.split(longest), shards, strict=True):
+                    part[: len(shard)].copy_(shard)
+                scatter(whole, own)
+                out.copy_(own[: call.counts[group.rank]].view(out.shape))
+
+            return scatter if call.is_even else padded
+
+        return [Composition([even], build, 2 * (not call.is_even))]
+
+    def workload(self, tokens: int, hidden: int, dtype: torch.dtype, ranks: int) -> Case:
+        return Case(self.name, (tokens, hidden), dtype)
+
+    def cases(self, ranks: int) -> list[Case]:
+        return plain.uneven_cases(self.name, ranks)
+
+
+_REDUCE_SCATTER = ReduceScatter(reduce_scatter)
+TOKEN_REDUCE_SCATTER = TokenReduceScatter(token_reduce_scatter)

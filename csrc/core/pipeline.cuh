@@ -1,0 +1,14 @@
+// The arguments of a kernel that runs a source, an exchange and an epilogue.
+#pragma once
+#include "core/kernel.cuh"
+
+namespace commkit {
+
+struct Arguments {
+  SourceArguments source;
+  Matrix matrix;
+  Team team;
+  EpilogueArguments epilogue;
+};
+
+}  // namespace commkit
