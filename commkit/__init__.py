@@ -23,6 +23,7 @@ from commkit.lifetime import (
 from commkit.ops.all_gather import all_gather, all_gather_into_tensor, token_all_gather
 from commkit.ops.all_reduce import all_reduce
 from commkit.ops.all_to_all import all_to_all_single
+from commkit.ops.broadcast import broadcast
 from commkit.ops.fused import fused_all_gather, fused_all_reduce, fused_reduce_scatter
 from commkit.ops.qk_norm import fused_parallel_qknorm
 from commkit.ops.reduce_scatter import reduce_scatter, token_reduce_scatter
@@ -53,6 +54,7 @@ __all__ = [
     "all_reduce",
     "all_to_all_single",
     "available_backends",
+    "broadcast",
     "empty",
     "explain",
     "fused_all_gather",

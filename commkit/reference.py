@@ -21,6 +21,7 @@ __all__ = [
     "all_gather_into_tensor",
     "all_reduce",
     "all_to_all_single",
+    "broadcast",
     "fused_all_gather",
     "fused_all_reduce",
     "fused_parallel_qknorm",
@@ -77,6 +78,10 @@ def token_reduce_scatter(
 
 def reduce_scatter(inputs: Sequence[Tensor]) -> list[Tensor]:
     return list(all_reduce(inputs).tensor_split(len(inputs)))
+
+
+def broadcast(inputs: Sequence[Tensor], src: int) -> Tensor:
+    return inputs[src].clone()
 
 
 def all_to_all_single(inputs: Sequence[Tensor]) -> list[Tensor]:

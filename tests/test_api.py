@@ -62,6 +62,9 @@ def aliasing():
     commkit.all_to_all_single(both, both)
     assert both[:, 0].tolist() == [rank(), 10 + rank(), 20 + rank()]
 
+    assert commkit.broadcast(full(rank()), 0, (2, 0, 1)).tolist() == [2] * 64
+    assert commkit.broadcast(x.fill_(rank() + 1), 1, out=x) is x and x.tolist() == [2] * 64
+
     weight = full(1).requires_grad_()
     assert not commkit.all_reduce(weight).requires_grad
     with torch.inference_mode():
@@ -237,6 +240,7 @@ def bad_arguments():
         (ValueError, "out must have shape", lambda: commkit.all_reduce(x, out=x[0])),
         (ValueError, "out must have dtype", lambda: commkit.all_gather(x, out=x.float())),
         (ValueError, "must be dense", lambda: commkit.all_reduce(x.to_sparse())),
+        (ValueError, "src must be a rank", lambda: commkit.broadcast(x, 2)),
         (ValueError, "dim must lie", lambda: commkit.all_gather(x, dim=2)),
         (ValueError, "do not divide", lambda: commkit.reduce_scatter(x[:3])),
         (ValueError, "output must have shape", lambda: commkit.all_gather_into_tensor(x, x)),

@@ -70,6 +70,12 @@ def _all_to_all(link: Communicator, call: Call, _: bool, x: Tensor, out: Tensor)
     _trade(link, x, out, call.sizes(), call.sizes())
 
 
+def _broadcast(link: Communicator, call: Call, _: bool, x: Tensor, out: Tensor) -> None:
+    if link.group.rank == call.detail:
+        as_bytes(out).copy_(as_bytes(x))
+    dist.broadcast(as_bytes(out), group=link.peers, group_src=call.detail)
+
+
 class DistributedBackend(BuiltIn):
     algorithms = ("native", "ordered")
     natives = {
@@ -77,6 +83,7 @@ class DistributedBackend(BuiltIn):
         "token_reduce_scatter": _reduce_scatter,
         "token_all_gather": _all_gather,
         "all_to_all_single": _all_to_all,
+        "broadcast": _broadcast,
     }
     native_scatter = False
 

@@ -26,7 +26,13 @@ def plain_calls(draw, ranks, dtype):
     op = draw(
         st.sampled_from(
             ["all_reduce"] * 3
-            + ["all_gather", "all_to_all_single", "token_all_gather", "token_reduce_scatter"]
+            + [
+                "all_gather",
+                "broadcast",
+                "all_to_all_single",
+                "token_all_gather",
+                "token_reduce_scatter",
+            ]
         )
     )
     width = draw(st.sampled_from([1, 8, 64, 1032, 2500]))
@@ -133,6 +139,7 @@ def test_messages_of_many_steps_with_one_block_resident(ranks):
         *itertools.product(sums, ("one_shot", "two_shot", "staged")),
         (Case("all_to_all_single", (ranks, 100_003)), "staged"),
         (Case("fused_parallel_qknorm", (1500, 80), widths=(64, 16)), "one_shot"),
+        (Case("broadcast", (300_003,)), "one_shot"),
         (Case("token_all_gather", (30, 2056), counts=(30, *[0] * (ranks - 1))), "one_shot"),
     ]
     for case, algorithm in calls:
@@ -174,7 +181,11 @@ def test_multicast(ranks, hidden, algorithm):
 
 def test_multicast_gathers_and_fusions():
     sim = Simulator(4, 4, multicast=True)
-    for case in [Case("all_gather", (3, 100)), *with_kernels(fused_cases(4))]:
+    for case in [
+        Case("all_gather", (3, 100)),
+        Case("broadcast", (3, 100)),
+        *with_kernels(fused_cases(4)),
+    ]:
         sim.queue(case, "in_switch")
     sim.queue(Case("token_all_gather", (4, 1032), counts=(3, 0, 0, 1)))
     sim.run()
