@@ -6,7 +6,14 @@ from commkit import reference
 from commkit.backends.base import CommBackend, get_global_backend
 from commkit.errors import CommError, CommTimeoutError, ConfigError, MismatchError, UnsupportedError
 from commkit.fusions.params import FusedOutput, FusionOp, FusionParams
-from commkit.fusions.quantisers import NVFP4, FP8PerGroup, FP8PerToken, FP8Static, ScaleLayout
+from commkit.fusions.quantisers import (
+    MXFP8,
+    NVFP4,
+    FP8PerGroup,
+    FP8PerToken,
+    FP8Static,
+    ScaleLayout,
+)
 from commkit.fusions.sources import MoeFinalize, MoeReduce
 from commkit.group.group import Group
 from commkit.inspection import available_backends, explain
@@ -30,6 +37,7 @@ from commkit.ops.reduce_scatter import reduce_scatter, token_reduce_scatter
 from commkit.version import __version__
 
 __all__ = [
+    "MXFP8",
     "NVFP4",
     "CommBackend",
     "CommError",

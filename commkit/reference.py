@@ -279,11 +279,22 @@ def _nvfp4(x: Tensor, quantiser: Any) -> Quantised:
     return codes[:, 0::2] + 16 * codes[:, 1::2], _laid_out(scale, quantiser.layout)
 
 
+def _mxfp8(x: Tensor, quantiser: Any) -> Quantised:
+    amax = _amax(x, 32).double()
+    exponent = (
+        _ceil_log2(amax / 448).masked_fill(amax == 0, -127).masked_fill(~amax.isfinite(), 127)
+    )
+    exponent = exponent.clamp(-127, 127).double()
+    scaled = x.double() * (-exponent).exp2().repeat_interleave(32, 1)
+    return _e4m3(scaled.float()), _laid_out((exponent + 127).to(torch.uint8), quantiser.layout)
+
+
 _QUANTISERS: dict[str, Callable[[Tensor, object], Quantised]] = {
     "FP8Static": _fp8_static,
     "FP8PerToken": _fp8_per_token,
     "FP8PerGroup": _fp8_per_group,
     "NVFP4": _nvfp4,
+    "MXFP8": _mxfp8,
 }
 
 

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from commkit import (
+    MXFP8,
     NVFP4,
     FP8PerGroup,
     FP8PerToken,
@@ -49,6 +50,14 @@ def test_fp8():
     assert scale.flatten().tolist() == pytest.approx([2, 1 / (448 * 512)])
     _, scale = reference.quantise(x, FP8PerGroup(2, power_of_two=True, column_major=True))
     assert (scale.tolist(), scale.stride()) == ([[2, 2**-7], [2**-33] * 2], (1, 4))
+
+
+def test_mxfp8():
+    x = torch.zeros(1, 160)
+    x[0, ::32], x[0, 1] = torch.tensor([448.0, 448.5, 0.0, 1e-40, torch.inf]), -3.0
+    quant, scale = reference.quantise(x, MXFP8())
+    assert scale.tolist() == [127, 128, 0, 0, 254] and scale.dtype == torch.uint8
+    assert quant.float()[0, [0, 1, 32, 64, 128]].tolist() == [448, -3, 224, 0, 448]
 
 
 def test_fp4_ties_go_to_even_codes():

@@ -230,3 +230,24 @@ class NVFP4(_BlockScaled):
             codes += magnitude >= tie if code % 2 else magnitude > tie
         codes = codes.masked_fill(scaled.isnan(), 7).masked_fill(stored == 0, 0).flatten(1)
         return codes[:, 0::2] | codes[:, 1::2] << 4, self._arranged(scale)
+
+
+@record
+@dataclass(frozen=True)
+class MXFP8(_BlockScaled):
+    """e4m3 with one power of two for each 32 columns, stored as its exponent plus 127."""
+
+    block = 32
+
+    layout: ScaleLayout = ScaleLayout.LINEAR
+
+    def layouts(self, leading: Shape, width: int) -> tuple[Layout, ...]:
+        return Layout((*leading, width), E4M3), self._scale_layout(leading, width, torch.uint8)
+
+    def in_torch(self, x: Tensor) -> tuple[Tensor, ...]:
+        blocks, amax = _in_blocks(x, self.block)
+        # 448 is 1.75 * 2^8, so a larger mantissa than that carries into the exponent.
+        codes = (((amax.view(torch.int32) + 0x001FFFFF) >> 23) - 8).clamp(min=0)
+        codes = codes.masked_fill(~amax.isfinite(), 254)
+        factor = ((254 - codes) << 23).clamp(min=1 << 22).view(torch.float32)
+        return _e4m3(blocks * factor[..., None]).flatten(1), self._arranged(codes.to(torch.uint8))

@@ -6,7 +6,16 @@ from helpers import fused_cases
 from hypothesis import HealthCheck, Phase, given, seed, settings
 from hypothesis import strategies as st
 
-from commkit import NVFP4, FP8PerGroup, FP8PerToken, FP8Static, MoeFinalize, MoeReduce, ScaleLayout
+from commkit import (
+    MXFP8,
+    NVFP4,
+    FP8PerGroup,
+    FP8PerToken,
+    FP8Static,
+    MoeFinalize,
+    MoeReduce,
+    ScaleLayout,
+)
 from commkit.cases import Case, Problem, require_same_bits
 from sim.simulator import Simulator
 
@@ -16,6 +25,8 @@ QUANTISERS = [
     FP8Static(0.01),
     FP8PerToken(),
     FP8PerGroup(64),
+    MXFP8(),
+    MXFP8(ScaleLayout.SWIZZLED_128x4),
     FP8PerGroup(128, power_of_two=True, column_major=True),
     *(NVFP4(scale, layout) for scale, layout in zip((90.0, -7.0, 1e-3), ScaleLayout, strict=True)),
 ]
