@@ -107,7 +107,8 @@ class Problem:
         return self.op.perform(self, rank, self.op.using(backend), group)
 
     def expected(self, rank: int) -> Any:
-        return self.op.expected(self, rank)
+        with torch.autocast(self._device.type, enabled=False):
+            return self.op.expected(self, rank)
 
     def check(self, rank: int, result: object) -> None:
         """Raises AssertionError unless `result` is within the contract."""

@@ -47,7 +47,8 @@ def context(device: torch.device) -> Iterator[None]:
 
 
 class _Span:
-    def __init__(self, address: int, nbytes: int) -> None:
+    def __init__(self, address: int, nbytes: int, owner: object) -> None:
+        self.owner = owner
         self.__cuda_array_interface__ = {
             "shape": (nbytes,),
             "typestr": "|u1",
@@ -56,9 +57,11 @@ class _Span:
         }
 
 
-def as_tensor(address: int, nbytes: int, device: torch.device) -> torch.Tensor:
-    """Bytes that torch does not own."""
-    return torch.as_tensor(_Span(address, nbytes), device=device)
+def as_tensor(
+    address: int, nbytes: int, device: torch.device, owner: object = None
+) -> torch.Tensor:
+    """Bytes that torch does not own. The tensor and its views keep `owner` alive."""
+    return torch.as_tensor(_Span(address, nbytes, owner), device=device)
 
 
 @contextlib.contextmanager

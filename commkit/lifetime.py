@@ -74,7 +74,7 @@ def prepare(
 
 
 def empty(shape: Sequence[int] | int, dtype: torch.dtype, group: GroupLike = None) -> torch.Tensor:
-    """Collective. A tensor that peers reach directly; it lives until `shutdown`.
+    """Collective. A tensor that peers reach directly; it is valid while it is referenced.
 
     Where they cannot, on the CPU or across hosts, it is an ordinary tensor.
     """

@@ -35,6 +35,20 @@ def fused_cases(ranks):
     return [case for op in OPS.values() if op.needs_rows for case in op.cases(ranks)]
 
 
+def edge_problems(ranks, where):
+    """Each quantiser on blocks of zeros and of tiny and huge values, by way of the norm's weight."""
+    layouts = commkit.ScaleLayout
+    quantisers = [commkit.FP8Static(0.5), commkit.FP8PerToken(), commkit.FP8PerGroup(32)]
+    quantisers += [commkit.FP8PerGroup(32, True, True), commkit.NVFP4(2.0, layouts.SWIZZLED_8x4)]
+    for quant in (*quantisers, commkit.MXFP8(), commkit.MXFP8(layouts.SWIZZLED_128x4)):
+        problem = Problem(Case("fused_all_reduce", (5, 160), quant=quant), ranks, where)
+        gains = torch.tensor([0, 1e-36, 1e-9, 1, 1e30], device=where)
+        problem.params[0].norm_weight.view(5, 32).mul_(gains[:, None])
+        for x in (*problem.inputs, problem.params[0].residual):
+            x[1] = 0
+        yield problem
+
+
 def rank():
     return dist.get_rank()
 

@@ -1,8 +1,11 @@
 """torch.compile."""
 
+import random
+
 import pytest
 import torch
 from helpers import bare_group, device, fused_cases, rank, size
+from test_exit import run_on_two_ranks
 
 import commkit
 from commkit.call import OPS
@@ -93,8 +96,8 @@ def opcheck():
         flat = Flat([], [], [], [])
         for value in args:
             flat.add(value)
-        node = (None, flat.tensors, flat.sizes, flat.numbers, " ".join(flat.words), op, *where)
-        results = torch.library.opcheck(torch.ops.commkit.call_after.default, node)
+        node = (flat.tensors, flat.sizes, flat.numbers, " ".join(flat.words), op, *where)
+        results = torch.library.opcheck(torch.ops.commkit.call.default, node)
         assert set(results.values()) == {"SUCCESS"}
 
 
@@ -110,3 +113,77 @@ def two_groups_through_one_function():
 
 def test_a_graph_is_never_reused_for_another_group(cpu):
     assert cpu(2).run(two_groups_through_one_function)[0] == [[0, 1], [1, 0], [1, 0], [0, 1]]
+
+
+def sums_of_other_local_sizes(seed, count):
+    """Inductor orders independent work by its memory, which here differs between the ranks."""
+    torch._dynamo.reset()
+    draw = random.Random(seed * 2 + rank())
+    rows = [[16, 8], [8, 16]][rank()] if count == 2 else draw.sample(range(8, 200, 8), count)
+    with torch.device(device()):
+        xs = [torch.full((n, 4), 10.0 ** (2 * i / (count - 1))).round() for i, n in enumerate(rows)]
+        ones = [torch.ones(64, n) for n in rows]
+        up, down = torch.full((4, 32), 1 / 4), torch.full((32, 2), 1 / 32)
+
+    def program(xs, ones):
+        sums = [commkit.all_reduce(g @ (x @ up)) for x, g in zip(xs, ones, strict=True)]
+        return [total @ down for total in sums]
+
+    results = torch.compile(program, fullgraph=True)(xs, ones), program(xs, ones)
+    return [[total[0, 0].item() for total in totals] for totals in results]
+
+
+def test_inductor_keeps_the_programs_order(ranks):
+    assert ranks(2).run(sums_of_other_local_sizes, 0, 2) == [[[24, 2400]] * 2] * 2
+    for seed in range(4):
+        for compiled, eager in ranks(2).run(sums_of_other_local_sizes, seed, 3 + seed):
+            assert compiled == eager
+
+
+ANOTHER_WORLD = """
+class Sum(torch.nn.Module):
+    def __init__(self, group):
+        super().__init__()
+        self.groups = [group]
+
+    def forward(self, x):
+        return commkit.all_reduce(x, self.groups[0])
+
+def outcome(program):
+    try:
+        return program.module()(x).item()
+    except commkit.CommError as error:
+        return "again" in str(error)
+
+x = torch.full((1,), 2.0**rank)
+"""
+
+
+def test_a_graph_follows_a_new_world_or_says_that_it_cannot(tmp_path):
+    program = """
+start(0)
+compiled = torch.compile(commkit.all_reduce, fullgraph=True, backend="aot_eager")
+exported = torch.export.export(Sum(None), (x,))
+print(compiled(x).item(), outcome(exported))
+dist.destroy_process_group()
+dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+print(compiled(x).item(), outcome(exported))
+"""
+    printed = [output for _, output, _ in run_on_two_ranks(ANOTHER_WORLD + program, tmp_path)]
+    assert printed == ["3.0 3.0\n1.0 True\n", "3.0 3.0\n2.0 True\n"]
+
+
+def test_an_exported_graph_means_the_same_group_in_another_process(tmp_path):
+    save = "start(0); torch.export.save(torch.export.export(Sum(dist.new_group()), (x,)), path)"
+    load = """
+start(1)
+made = dist.new_group([0])  # it has the exported group's name
+print(outcome(torch.export.load(path)))
+dist.destroy_process_group()
+start(2)
+made = dist.new_group()
+print(outcome(torch.export.load(path)))
+"""
+    common = ANOTHER_WORLD + 'path = f"{folder}/{rank}.pt2"\n'
+    assert [status for status, _, _ in run_on_two_ranks(common + save, tmp_path)] == [0, 0]
+    assert [ended[1] for ended in run_on_two_ranks(common + load, tmp_path)] == ["True\n3.0\n"] * 2

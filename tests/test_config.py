@@ -8,7 +8,7 @@ from helpers import call_of
 from commkit import ConfigError
 from commkit.config import read_config
 from commkit.group.topology import Member, Topology
-from commkit.selection import tuning
+from commkit.selection import registry, tuning
 
 TWO_CPUS = Topology((Member("a"), Member("a")))
 ROWS = [
@@ -56,6 +56,7 @@ def test_only_those_who_ask_get_an_early_signal(monkeypatch, value, pdl, early):
         ("WORKSPACE_MB", "1e9", "8 to 2048"),
         ("MAX_SMS", "1.5", "whole"),
         ("ON_TIMEOUT", "exit", "raise, abort"),
+        ("CACHE_DIR", "~nobody-here/x", "names a user"),
         ("LOG", "loud", "debug"),
     ],
 )
@@ -106,3 +107,17 @@ def test_other_hardware_is_ignored_with_a_warning_and_kept(tmp_path, caplog):
     assert "it covers 2 ranks, CPU" in caplog.text
     tuning.store(path, "1 rank, CPU", ROWS[:1])
     assert tuning.read_tables(path) == {"2 ranks, CPU": ROWS, "1 rank, CPU": ROWS[:1]}
+
+
+@pytest.mark.parametrize("typed", ["Gloo:Native", " gloo: native"])
+def test_a_backend_is_read_as_it_is_typed(tmp_path, typed, caplog):
+    text = VERSION_1.replace("gloo:native", typed).replace("all_reduce", "All_Reduce")
+    (path := tmp_path / "t.json").write_text(text)
+    timings = tuning.load(path, TWO_CPUS, registry.labels())
+    assert list(timings.curves) == [("all_reduce", "gloo:native")] and not caplog.text
+
+
+def test_an_unknown_backend_gets_a_warning_with_the_nearest(tmp_path, caplog):
+    (path := tmp_path / "t.json").write_text(VERSION_1.replace("native", "orderd"))
+    tuning.load(path, TWO_CPUS, registry.labels())
+    assert "gloo:orderd, which is unknown. Did you mean gloo:ordered?" in caplog.text

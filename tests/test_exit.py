@@ -89,7 +89,7 @@ def test_nor_one_of_a_group_that_the_program_has_destroyed(tmp_path):
     program = """
 for group in (dist.group.WORLD, dist.new_group()):
     commkit.all_reduce(torch.ones(1), group)
-    commkit.dispatch.traced._name_of(group, 0)  # as tracing does; Dynamo itself would keep the world
+    commkit.dispatch.traced._name_of(group, 0)  # as tracing does
 del group
 dist.destroy_process_group()
 """

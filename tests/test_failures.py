@@ -82,6 +82,9 @@ def checked_calls():
             commkit.MismatchError, match=r"\[64\], torch.bfloat16.*\[32\], torch.float32"
         ):
             commkit.all_reduce(full(1, 32, torch.float32) if rank() else full(1))
+        norm = commkit.FusionParams(1, norm_weight=full(1), eps=[1e-6, 1e-5][rank()])
+        with pytest.raises(commkit.MismatchError, match=r"eps=1e-06.*eps=1e-05"):
+            commkit.fused_all_reduce(full(1), rank(), None, None, norm)
         return commkit.all_reduce(full(1))[0].item()
 
 

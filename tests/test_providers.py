@@ -10,7 +10,7 @@ from helpers import check, configured, full, rank
 
 import commkit
 from commkit.call import OPS
-from commkit.cases import Case
+from commkit.cases import Case, Problem
 from commkit.selection import registry
 from commkit.testing import Ranks, check_backend
 
@@ -96,3 +96,57 @@ def two_hosts():
 
 def test_hierarchical_all_reduce(cpu):
     cpu(4).run(two_hosts)
+
+
+class Eager(Forgetful):
+    """Wrong, and claims to be the fastest."""
+
+    name = "eager"
+
+    def estimate_us(self, call, algorithm, group):
+        return 0.0
+
+
+class Right(Eager):
+    name, calls = "right", 0
+
+    def all_reduce(self, tensor, group):
+        Right.calls += 1
+        torch.distributed.all_reduce(total := tensor.clone(), group=group.process_group)
+        return total
+
+
+class Declines(Forgetful):
+    def all_reduce(self, tensor, group):
+        return super(Forgetful, self).all_reduce(tensor, group)
+
+
+def latecomers():
+    def route():
+        assert commkit.all_reduce(full(1))[0] == 2
+        return commkit.explain("all_reduce", (64,), torch.bfloat16)
+
+    first = route().backend
+    commkit.register_backend("eager", Eager)
+    assert route().backend == first and "known-answer test" in route().reasons["eager:default"]
+    commkit.register_backend("right", Right)
+    assert route().backend == "right" and Right.calls == 2
+    with pytest.raises(commkit.UnsupportedError, match="does not define all_reduce"):
+        commkit.all_reduce(full(1), backend=Declines())
+
+
+def test_a_late_provider_is_seen_and_must_pass_the_known_answer_test():
+    with Ranks(2, device="cpu") as ranks:
+        ranks.run(latecomers)
+
+
+def through_methods():
+    gloo = registry.providers()["gloo"]
+    for provider in (gloo, type(gloo)(), commkit.get_global_backend()):
+        for op in OPS.values():
+            problem = Problem(op.workload(3, 64, torch.float32, 2), 2, "cpu", any_order=True)
+            problem.check(rank(), op.perform(problem, rank(), getattr(provider, op.name), None))
+
+
+def test_every_method_of_a_built_in_provider_works(cpu):
+    cpu(2).run(through_methods)

@@ -95,3 +95,15 @@ def test_fused_ops_on_a_list_of_ranks_are_described_once(cpu):
 
 def test_a_repeated_call_is_not_described_again(cpu):
     cpu(2).run(every_op_twice)
+
+
+def more_sizes_than_fit():
+    with configured(), mock.patch.object(eager, "MAX_ROUTES", 5):
+        for count in range(1, 20):
+            assert commkit.all_reduce(torch.ones(count)).tolist() == [2] * count
+            assert 0 < len(eager.routes) <= 5
+    assert not eager.routes
+
+
+def test_routes_are_bounded_and_go_with_their_group(cpu):
+    cpu(2).run(more_sizes_than_fit)

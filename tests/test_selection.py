@@ -7,6 +7,7 @@ import torch
 from helpers import call_of
 
 from commkit import ConfigError, FusionOp, FusionParams, cuda
+from commkit.backends.nvshmem import NvshmemBackend
 from commkit.call import OPS
 from commkit.config import read_config
 from commkit.group.topology import Member, Topology
@@ -153,6 +154,14 @@ def test_a_tuning_file_wins_but_never_over_exactness(router, tmp_path):
     small = call("bridge", "all_reduce", 1)
     assert router("bridge", tuning_file=str(path)).choose(small).backend == "nccl"
     assert router("bridge", deterministic="1").choose(small).backend == "triton_rsag"
+
+
+def test_a_provider_that_can_end_the_process_is_no_fallback(router, monkeypatch):
+    monkeypatch.setattr(NvshmemBackend, "why_unavailable", lambda *_: None)
+    without, small = router("bridge", disable="ipc,triton_rsag"), call("bridge", "all_reduce", 1)
+    assert without.choose(small).backend == "nccl"
+    assert without.explain(small).reasons["nvshmem:one_shot"] == "runs only when named"
+    assert without.choose(small, "nvshmem").label == "nvshmem:one_shot"
 
 
 @pytest.mark.parametrize("algorithm", ["one_shot", "two_shot", "staged"])

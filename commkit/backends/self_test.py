@@ -31,6 +31,7 @@ def check_known_answer(
     def run_all() -> None:
         expected = torch.stack([term(rank) for rank in range(group.size)]).sum(0)
         for run in runners:
+            x = term(group.rank).to(group.device, torch.bfloat16)
             out = torch.full_like(x, torch.nan)
             run(x, out)
             if not torch.equal(out.cpu().float(), expected.float()):
@@ -40,7 +41,6 @@ def check_known_answer(
         with loader.together(group):
             return bind()
 
-    x = term(group.rank).to(group.device, torch.bfloat16)
     with _on_trial(workspace, group) if workspace else contextlib.nullcontext():
         runners = group.bootstrap.vote("loading kernels", load)
         group.bootstrap.vote("the self-test", run_all)

@@ -17,7 +17,8 @@ from commkit.group.group import Group, Resource, refuse_during_capture
 from commkit.kernels.compiler import MIN_CAPABILITY
 from commkit.kernels.launcher import launcher_of
 from commkit.kernels.plans import why_no_float_sum
-from commkit.memory.workspace import shared_workspace
+from commkit.memory.layout import HEADER_BYTES
+from commkit.memory.workspace import DISTANCES, shared_workspace
 
 # Against the CUDA kernels, as measured on a shared GPU: every poll is a block-wide vote.
 _EXTRA_US, _EFFICIENCY = 1.0, 0.75
@@ -31,8 +32,7 @@ class _Views(Resource):
         window = self.workspace.window
         self.own = window.addresses[group.rank]
         self.window = cuda.as_tensor(self.own, window.nbytes, group.device).view(torch.int32)
-        addresses = window.addresses + [self.own] * (8 - group.size)
-        self.distances = torch.tensor([self.distance(a) for a in addresses], device=group.device)
+        self.distances = self.window[DISTANCES // 4 : HEADER_BYTES // 4].view(torch.int64)
         self.compiled: set[object] = set()
 
     def distance(self, address: int) -> int:

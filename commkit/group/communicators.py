@@ -7,6 +7,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from datetime import timedelta
+from functools import partial
 from typing import TYPE_CHECKING, TypeVar
 
 import torch
@@ -30,8 +31,18 @@ class Communicator(Resource):
     def __init__(
         self, group: "Group", connect: Callable[[dist.Store], object], *devices: str
     ) -> None:
-        store, self.group = dist.PrefixStore(self.library, group.bootstrap.store), group
-        backend = connect(store)
+        self.group, bootstrap, topic = group, group.bootstrap, f"connecting {self.library}"
+        bootstrap.exchange(topic)  # names an absent rank, which the library would not
+        store = dist.PrefixStore(f"{self.library} {bootstrap.round}", bootstrap.store)
+
+        def sweep() -> None:
+            if group.rank == 0 and "TORCH_GLOO_LAZY_INIT" not in os.environ:  # that reads later
+                for key in store.list_keys():
+                    store.delete_key(key)
+
+        bounded = partial(bootstrap.bounded, topic, timeout=bootstrap.timeout)
+        backend = bootstrap.vote(topic, lambda: bounded(lambda: connect(store)))
+        bounded(sweep)
         self.peers = _torch.process_group(
             store, group.rank, group.size, self.library, backend, *devices
         )
@@ -39,13 +50,7 @@ class Communicator(Resource):
     @classmethod
     def of(cls: type[C], group: "Group") -> C:
         """Collective the first time."""
-
-        def make() -> C:
-            topic = f"connecting {cls.library}"
-            group.bootstrap.exchange(topic)  # names an absent rank, which the library would not
-            return group.bootstrap.vote(topic, lambda: cls(group))  # type: ignore[call-arg]
-
-        return group.resource(cls, make)
+        return group.resource(cls, lambda: cls(group))  # type: ignore[call-arg]
 
     def close(self) -> None:
         """Dropping the process group joins its threads."""

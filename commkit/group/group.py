@@ -5,7 +5,7 @@ import dataclasses
 import logging
 import os
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
 import torch
@@ -14,7 +14,7 @@ import torch.distributed as dist
 from commkit import _torch
 from commkit.config import log, read_config
 from commkit.errors import CommError, CommTimeoutError, ConfigError, MismatchError
-from commkit.group.bootstrap import Bootstrap, by_rank
+from commkit.group.bootstrap import Bootstrap, Restarted, by_rank
 from commkit.group.communicators import GlooCommunicator, NcclCommunicator, why_no_nccl
 from commkit.group.resource import Resource
 from commkit.group.topology import Member, Topology, describe_member
@@ -22,6 +22,7 @@ from commkit.group.watchdog import Watchdog
 from commkit.version import __version__
 
 ABORT_STATUS = 70
+_TELLING_SECONDS = 30.0  # for a rank that cannot read its own COMMKIT_TIMEOUT
 R = TypeVar("R", bound=Resource)
 
 
@@ -57,10 +58,11 @@ class Group(Resource):
         try:
             self.config = read_config()
         except ConfigError as error:
-            # The others must hear of it, or they would wait for us. We need not wait for them.
-            Bootstrap(store, name, rank, ranks, 0, ConfigError).post(
-                "set-up", {"error": str(error)}
-            )
+            # The others must hear of it, or they would wait for us.
+            log.error("%s", error)
+            telling = Bootstrap(store, name, rank, ranks, _TELLING_SECONDS, lambda error: error)
+            with contextlib.suppress(CommError):
+                telling.exchange("set-up", {"error": str(error)})
             raise
         self.bootstrap = Bootstrap(store, name, rank, ranks, self.config.timeout, self.fail)
         settings = {"commkit version": __version__, "device type": device.type}
@@ -103,7 +105,7 @@ class Group(Resource):
         """The group's one resource of that key, made at first use."""
         if key not in self._resources:
             refuse_during_capture(self.device, "allocate")
-            with _torch.without_callers_modes():
+            with _torch.without_callers_modes(), self.bootstrap.whole("a set-up"):
                 self._resources[key] = make()
         return self._resources[key]  # type: ignore[return-value]
 
@@ -117,6 +119,17 @@ class Group(Resource):
     def discard(self, key: object) -> None:
         if key in self._resources:
             self._resources.pop(key).close()
+
+    @contextlib.contextmanager
+    def all_or_nothing(self) -> Iterator[None]:
+        """If this fails, what it has made is freed."""
+        before = set(self._resources)
+        try:
+            yield
+        except BaseException:
+            for key in reversed([key for key in self._resources if key not in before]):
+                self.discard(key)
+            raise
 
     def subgroup(self, members: list[int]) -> "Group":
         """A group of some of our ranks, this one among them. It fails and closes with ours."""
@@ -142,7 +155,9 @@ class Group(Resource):
         with self._failing:
             if self.failure is None:
                 self.failure = error
-                log.error("%s", error)
+                log.log(
+                    logging.INFO if isinstance(error, Restarted) else logging.ERROR, "%s", error
+                )
                 if self.config.abort_on_timeout and isinstance(error, CommTimeoutError):
                     logging.shutdown()
                     os._exit(ABORT_STATUS)
@@ -155,6 +170,8 @@ class Group(Resource):
             raise CommError("commkit is suspended: call commkit.resume() first")
 
     def wait_for_device(self) -> None:
+        if os.getpid() != self._owner:
+            return
         if self.device.type == "cuda":
             torch.cuda.synchronize(self.device)
         self.watchdog.look()
@@ -171,9 +188,16 @@ class Group(Resource):
 
     def resume(self) -> None:
         if self.suspended:
-            for resource in self._resources.values():
-                resource.resume()
+            with contextlib.ExitStack() as undo, _torch.without_callers_modes():
+                for resource in self._resources.values():
+                    resource.resume()
+                    undo.callback(resource.suspend)
+                undo.pop_all()
             self.suspended = False
+
+    def after_fork(self) -> None:
+        """In the child, which has none of our threads, mappings or connections to itself."""
+        self.failure = CommError(f"{self.name} was set up before a fork, and belongs to the parent")
 
     def close(self) -> None:
         if os.getpid() != self._owner:  # a forked child has none of its threads or mappings

@@ -2,6 +2,7 @@
 
 import contextlib
 import operator
+import os
 import secrets
 import weakref
 from collections.abc import Callable, Sequence
@@ -13,11 +14,13 @@ import torch.distributed as dist
 
 from commkit import _torch
 from commkit.call import Place
-from commkit.errors import CommError, ConfigError, MismatchError
+from commkit.errors import CommError, CommTimeoutError, ConfigError, MismatchError
+from commkit.group.bootstrap import Restarted
 from commkit.group.group import Group, is_capturing
 
 T = TypeVar("T")
 GroupLike = Sequence[int] | dist.ProcessGroup | Group | None
+_UNFINISHED = (CommTimeoutError, ConfigError, MismatchError, Restarted)
 
 
 class Membership(NamedTuple):
@@ -31,6 +34,7 @@ world_tag = ""  # changes when a ProcessGroup is destroyed, for compiled graphs 
 _groups: dict[tuple[object, str, int], Group] = {}  # in order of set-up, which all members share
 _watched: set[int] = set()  # the ids of ProcessGroups
 _orphans: list[Group] = []  # their ProcessGroup is gone, and they wait for a safe moment to close
+_inherited: list[Group] = []  # never dropped: a destructor would wait for the parent's threads
 _abandoned: list[Group] = []  # still referenced, since kernels may be running on their memory
 
 
@@ -92,15 +96,20 @@ def join(member: Membership, device: torch.device) -> Group:
 
 
 def with_group(member: Membership, device: torch.device, work: Callable[[Group], T]) -> T:
-    """Does `work` on the group, which must be healthy."""
-    group = join(member, device)
-    try:
+    """Does `work` on the group. One whose first set-up did not finish leaves nothing behind."""
+    while True:
+        group = join(member, device)
         group.require_healthy()
-        return work(group)
-    except (ConfigError, MismatchError):
-        if not group.in_use:  # all ranks are here, and the next call reads the settings again
-            _close([key for key, live in _groups.items() if live is group])
-        raise
+        try:
+            return work(group)
+        except BaseException as error:
+            is_unfinished = isinstance(error, _UNFINISHED) or not isinstance(error, Exception)
+            keys = [key for key, live in _groups.items() if live is group]
+            if group.in_use or not (is_unfinished and keys):
+                raise
+            _close(keys)
+            if not isinstance(error, Restarted):  # if it is, that rank now waits for us
+                raise
 
 
 def live_groups(group: GroupLike = None) -> list[Group]:
@@ -168,3 +177,12 @@ def abandon_all() -> None:
     _orphans.clear()
     for group in _abandoned:
         group.abandon()
+
+
+def _after_fork() -> None:
+    for group in (*_groups.values(), *_orphans):
+        group.after_fork()
+        _inherited.append(group)
+
+
+os.register_at_fork(after_in_child=_after_fork)

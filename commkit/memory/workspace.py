@@ -7,7 +7,7 @@ import math
 import torch
 
 from commkit import _torch, cuda
-from commkit.call import OPS
+from commkit.call import OPS, PACKET_BYTES
 from commkit.errors import CommError, CommTimeoutError, MismatchError
 from commkit.group.group import Group, Resource
 from commkit.memory.layout import lay_out
@@ -15,6 +15,7 @@ from commkit.memory.vmm import VmmWindow
 from commkit.memory.window import Window
 
 TIMEOUT, OVERLAP, MISMATCH, REORDERED = 1, 2, 3, 4  # csrc/core/fault.cuh
+DISTANCES = 64  # in the header: the packets from our window to each of 8 ranks', for Triton
 
 
 class Report(ctypes.Structure):
@@ -66,6 +67,9 @@ class Workspace(Resource):
             memory = cuda.as_tensor(own, self.window.nbytes, self.group.device)
             memory[: self.layout.mailboxes].zero_()
             memory[self.layout.mailboxes :].fill_(0xFF)
+            distances = [(address - own) // PACKET_BYTES for address in self.window.addresses[:8]]
+            table = memory[DISTANCES:].view(torch.int64)[: len(distances)]
+            table.copy_(torch.tensor(distances, device="cpu"))
             torch.cuda.synchronize(self.group.device)
             ctypes.memset(self.report_words.data_ptr(), 0, ctypes.sizeof(Report))
 
@@ -133,7 +137,11 @@ class Workspace(Resource):
 
     def resume(self) -> None:
         self.window.resume()
-        self.reset()
+        try:
+            self.reset()
+        except BaseException:
+            self.window.suspend()
+            raise
 
     def close(self) -> None:
         self.window.close()

@@ -49,9 +49,18 @@ def add(found: dict[str, CommBackend], name: str, cls: type[CommBackend]) -> Non
         raise ValueError(f"name {name!r} is taken by {type(found[name]).__name__}")
 
 
+def labels() -> list[str]:
+    return [f"{name}:{each}" for name, known in providers().items() for each in known.algorithms]
+
+
+def as_typed(text: str) -> str:
+    """Letter case and spaces do not matter in a name."""
+    return "".join(text.split()).lower()
+
+
 def parse(text: str) -> tuple[str, str | None]:
     """The provider and algorithm in "name" or "name:algorithm"."""
-    name, colon, algorithm = "".join(text.split()).lower().partition(":")
+    name, colon, algorithm = as_typed(text).partition(":")
     known = providers()
     if name not in known:
         valid = ", ".join(["auto", *known])

@@ -62,7 +62,7 @@ class Router(Resource):
         self._timings, error = tuning.Timings(), None
         try:
             self._check_names()
-            self._timings = tuning.load(config.tuning_file, group.topology)
+            self._timings = tuning.load(config.tuning_file, group.topology, registry.labels())
         except ConfigError as fault:
             error = str(fault)
         own = {name: self._probe(name) for name in self._providers}
@@ -109,10 +109,11 @@ class Router(Resource):
             self._choose(call, backend)
             return _nothing
         chosen, recipe = self._settle(call, backend)
-        self._group.in_use = True
         log.debug("%s, rank %d: %s runs %s", self._group.name, self._group.rank, chosen.label, call)
         provider, group = self._providers[chosen.backend], self._group
-        return recipe.bind(lambda part: provider.bind(part, chosen.algorithm, group), group)
+        runner = recipe.bind(lambda part: provider.bind(part, chosen.algorithm, group), group)
+        group.in_use = True
+        return runner
 
     def prepare(self, calls: Iterable[Call]) -> None:
         """Sets up and loads all that these calls need, and all like them with fewer rows."""
@@ -140,13 +141,21 @@ class Router(Resource):
 
     def set_up(self, name: str) -> bool:
         """Whether the provider works. If not, every rank now knows why, and routes around it."""
-        return self._once(name, name, partial(self._providers[name].set_up, self._group))
+
+        def step() -> None:
+            with self._group.all_or_nothing():
+                self._providers[name].set_up(self._group)
+
+        return self._once(name, name, step)
 
     def _once(self, name: str, key: object, step: Callable[[], None]) -> bool:
         if key not in self._ready and not self.unavailable[name]:
             refuse_during_capture(self._group.device, f"set {name} up")
             try:
-                with _torch.without_callers_modes():
+                with (
+                    _torch.without_callers_modes(),
+                    self._group.bootstrap.whole(f"{name}'s set-up"),
+                ):
                     step()
                 self._ready.add(key)
             except UnsupportedError as error:

@@ -3,6 +3,7 @@
 import bisect
 import hashlib
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ from commkit.config import did_you_mean, log
 from commkit.errors import ConfigError
 from commkit.group.topology import Topology
 from commkit.kernels.compiler import publish
+from commkit.selection.registry import as_typed
 
 FORMAT, VERSION = "commkit-tuning", 1
 MAX_BYTES = 16 << 20
@@ -42,7 +44,8 @@ class Timings:
         return low_us + (high_us - low_us) * (call.nbytes - low_bytes) / (high_bytes - low_bytes)
 
 
-def load(path: Path | None, topology: Topology) -> Timings:
+def load(path: Path | None, topology: Topology, labels: Sequence[str] = ()) -> Timings:
+    """`labels` are the backends that exist. Another may be registered later, so it only warns."""
     if path is None:
         return Timings()
     tables = read_tables(path)
@@ -53,7 +56,11 @@ def load(path: Path | None, topology: Topology) -> Timings:
         )
     curves: dict[tuple[str, str], list[tuple[int, float]]] = {}
     for row in tables.get(str(topology), ()):
-        curves.setdefault((row["op"], row["backend"]), []).append((row["bytes"], float(row["us"])))
+        key = as_typed(row["op"]), as_typed(row["backend"])
+        curves.setdefault(key, []).append((row["bytes"], float(row["us"])))
+    for label in sorted({label for _, label in curves} - set(labels)) if labels else ():
+        hint = did_you_mean(label, labels)
+        log.warning("the tuning file %s has times for %s, which is unknown.%s", path, label, hint)
     return Timings({key: sorted(curve) for key, curve in curves.items()})
 
 
@@ -61,7 +68,9 @@ def store(path: Path, topology: str, rows: list[dict[str, Any]]) -> None:
     """Replaces these ops' rows for this topology, and keeps all else that the file holds."""
     tables = read_tables(path) if path.exists() else {}
     measured = {row["op"] for row in rows}
-    tables[topology] = [row for row in tables.get(topology, ()) if row["op"] not in measured] + rows
+    tables[topology] = [
+        row for row in tables.get(topology, ()) if as_typed(row["op"]) not in measured
+    ] + rows
     content = {"format": FORMAT, "version": VERSION, "topologies": tables}
     publish(path, json.dumps(content, indent=1).encode() + b"\n")
 
@@ -97,7 +106,7 @@ def _checked(content: Any) -> Tables:
 def _fault_in(row: Any) -> str | None:
     if not isinstance(row, dict):
         return "expected an object with op, backend, bytes and us"
-    if row.get("op") not in OPS:
+    if as_typed(str(row.get("op"))) not in OPS:
         return f'"op" is {row.get("op")!r}, which is no op.{did_you_mean(str(row.get("op")), OPS)}'
     if not isinstance(row.get("backend"), str) or row["backend"].count(":") != 1:
         return f'"backend" must be "provider:algorithm", not {row.get("backend")!r}'

@@ -182,6 +182,31 @@ def prepared_captures():
             problem.check(rank(), result)
 
 
+def every_count_after_prepare():
+    with configured():
+        norms = [commkit.FusionParams(op) for op in (1, 2)]
+        commkit.prepare(max_tokens=1024, hidden_size=1028, dtype=torch.bfloat16, fusions=norms)
+        rows, weight = commkit.empty((1024, 1028), torch.bfloat16).fill_(1), full(1, 1028)
+        with mock.patch("commkit.kernels.loader._load_all", side_effect=AssertionError("loaded")):
+            for tokens in range(1, 1025):
+                x, counts = rows[:tokens], [tokens // 3, 0, 0, tokens - tokens // 3]
+                commkit.all_gather(commkit.all_reduce(x), dim=tokens % 2)
+                commkit.token_all_gather(
+                    commkit.token_reduce_scatter(x, None, counts), None, counts
+                )
+                for op, function in (
+                    (1, commkit.fused_all_reduce),
+                    (2, commkit.fused_reduce_scatter),
+                ):
+                    function(x, rank(), None, None, commkit.FusionParams(op, norm_weight=weight))
+                commkit.all_reduce(x.fill_(1), out=x)
+        assert (rows == 4).all()
+
+
+def test_nothing_loads_after_prepare(gpu):
+    gpu(4).run(every_count_after_prepare)
+
+
 def free_bytes():
     torch.cuda.synchronize()
     dist.barrier()
@@ -265,13 +290,14 @@ def stores_that_never_arrive():
             workspace.window.addresses = [nowhere.data_ptr(), workspace.window.addresses[1]]
 
     nowhere = torch.zeros(8 << 20, dtype=torch.uint8, device="cuda")
-    with configured(timeout=3, workspace_mb=8, disable="triton_rsag,nvshmem"):
+    with configured(timeout=3, workspace_mb=8, disable="triton_rsag"):
         with mock.patch.object(Workspace, "reset", reset):
             assert commkit.all_reduce(full(1))[0] == 2
         assert (
             "self-test failed"
             in commkit.explain("all_reduce", (1,), torch.float16).reasons["ipc:one_shot"]
         )
+        assert commkit.memory_usage() == 0
 
 
 def allocation_fails_on_one_rank():
@@ -280,9 +306,48 @@ def allocation_fails_on_one_rank():
             raise cuda.DriverError("cuMemCreate returned CUDA_ERROR_OUT_OF_MEMORY")
         return real(name, *args)
 
-    with configured(disable="nvshmem"), mock.patch.object(cuda, "call", call):
+    with configured(), mock.patch.object(cuda, "call", call):
         assert commkit.all_reduce(full(1))[0] == 2
         assert commkit.memory_usage() == 0 and "ipc" not in commkit.available_backends()
+
+
+def resume_runs_out_of_memory():
+    def call(name, *args, real=cuda.call):
+        if name == "cuMemCreate" and rank() == 1 and next(created):
+            raise cuda.DriverError("cuMemCreate returned CUDA_ERROR_OUT_OF_MEMORY")
+        return real(name, *args)
+
+    with configured():
+        commkit.all_reduce(commkit.empty((8,), torch.float32).fill_(1))
+        commkit.suspend()
+        created = itertools.count()  # the workspace is mapped again, and the heap is not
+        with (
+            mock.patch.object(cuda, "call", call),
+            pytest.raises(commkit.CommError, match="MEMORY"),
+        ):
+            commkit.resume()
+        assert commkit.memory_usage() == 0
+        commkit.resume()
+        assert commkit.all_reduce(full(1), backend="triton_rsag")[0] == 2
+
+
+def nothing_stays_in_the_callers_pool():
+    with configured():
+        x, pool = full(1), torch.cuda.MemPool()
+        before = torch.cuda.memory_allocated()
+        with torch.cuda.use_mem_pool(pool):
+            for backend in OURS:
+                assert commkit.all_reduce(x, backend=backend)[0] == 2
+        assert torch.cuda.memory_allocated() == before
+
+
+def tensors_outlive_their_group():
+    with configured():
+        x = commkit.empty((64 << 20,), torch.uint8)[8:].fill_(7)
+    held = free_bytes()
+    assert x.min() == x.max() == 7
+    del x
+    assert free_bytes() >= held + (60 << 20)
 
 
 def sizes_at_the_edges():
@@ -361,6 +426,9 @@ def from_a_new_thread():
         ranks_that_capture_differently,
         stores_that_never_arrive,
         allocation_fails_on_one_rank,
+        resume_runs_out_of_memory,
+        nothing_stays_in_the_callers_pool,
+        tensors_outlive_their_group,
         sizes_at_the_edges,
         fifty_rounds,
         from_a_new_thread,

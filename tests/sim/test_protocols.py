@@ -2,7 +2,7 @@ import itertools
 
 import pytest
 import torch
-from helpers import fused_cases
+from helpers import edge_problems, fused_cases
 from hypothesis import HealthCheck, Phase, given, seed, settings
 from hypothesis import strategies as st
 
@@ -139,6 +139,13 @@ def test_every_fusion(ranks, algorithm):
     for case in with_kernels(fused_cases(ranks)):
         sim.queue(case, algorithm)
     sim.queue(Case("fused_parallel_qknorm", (70, 48), torch.float32, widths=(28, 7)))
+    sim.run()
+
+
+def test_every_quantiser_on_zeros_and_extremes():
+    sim = Simulator(2, 1)
+    for problem in edge_problems(2, "cpu"):
+        sim.queue(None, problem=problem)
     sim.run()
 
 
