@@ -161,6 +161,17 @@ def size_class(call: Call) -> Call:
     return _largest(call, length, owners if call.counts else 1, call.is_ragged)
 
 
+def grown(call: Call, rows: int, elements: int) -> Call:
+    """One call for all of a kind: with `rows` a rank if the op needs rows, or else `elements`."""
+    length = rows if call.operation.needs_rows else ceil_div(elements, call.pack)
+    unit = call.pack if not math.gcd(call.columns, call.run) % call.pack else 1
+    largest = _largest(call, _class_of(length), len(call.counts) or 1, False)
+    if call.operation.needs_rows:
+        return largest
+    counts = tuple(count // unit for count in largest.counts)
+    return largest._replace(rows=largest.rows // unit, columns=unit, counts=counts)
+
+
 def size_classes_up_to(call: Call) -> Iterator[Call]:
     """The class of every call like this one with at most as many rows, however they are split."""
     uneven = bool(call.counts) and call.operation.takes_uneven_rows

@@ -20,6 +20,7 @@ MAX_TIMEOUT = 1_000_000
 _TRUE, _FALSE = ("1", "true", "yes", "on"), ("0", "false", "no", "off")
 _LOG_LEVELS = ("debug", "info", "warning", "error", "critical")
 _warned_names: set[str] = set()
+DEFAULTS: dict[str, str] = {}  # an engine's, for variables that the user has left unset
 
 
 @dataclass(frozen=True)
@@ -69,7 +70,7 @@ class _Environment:
 
     def text(self, name: str) -> str:
         self.known.append(name)
-        return os.environ.get(name, "").strip()
+        return os.environ.get(name, "").strip() or DEFAULTS.get(name, "")
 
     def names(self, name: str) -> tuple[str, ...]:
         parts = ("".join(part.split()) for part in self.text(name).lower().split(","))

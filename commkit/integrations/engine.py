@@ -1,15 +1,45 @@
 """What the plug-ins share."""
 
-import os
-
 import torch
+from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from commkit import all_reduce
+from commkit import config
+from commkit.call import Call
+from commkit.fusions.params import FusedOutput, FusionOp, FusionParams
+from commkit.group.group import Group
+from commkit.group.membership import identify, with_group
+from commkit.ops.fused import fused_all_reduce
+from commkit.selection.router import router_of
 
 
-def adopt(group: ProcessGroup, device: torch.device) -> None:
-    """Sets the group up before the engine measures free memory and sizes its KV cache."""
-    # An engine that only replays graphs makes no call that could raise.
-    os.environ["COMMKIT_ON_TIMEOUT"] = "abort"
-    all_reduce(torch.zeros(8, dtype=torch.bfloat16, device=device), group)
+def adopt(
+    group: ProcessGroup, device: torch.device, dtype: torch.dtype, max_tokens: int, width: int
+) -> Group:
+    """Sets the group up before the engine measures free memory and sizes its KV cache.
+
+    Sums and gathers of up to `max_tokens` rows of `width` are prepared now. Any other kind of call
+    is prepared for all those sizes when the engine's warm-up first makes it.
+    """
+    config.DEFAULTS["COMMKIT_ON_TIMEOUT"] = "abort"  # replayed graphs make no call that could raise
+
+    def work(live: Group) -> Group:
+        ranks, router = live.size, router_of(live)
+        rows = Call("all_gather", dtype, ranks, ranks, 8, (1,) * ranks)
+        router.expect(max_tokens, max_tokens * width)
+        router.prepare_like([rows.part("all_reduce", counts=()), rows, rows._replace(run=8)])
+        live.in_use = True
+        return live
+
+    return with_group(identify(group), device, work)
+
+
+def all_reduce_norm(group: ProcessGroup, x: Tensor, **fields: object) -> FusedOutput:
+    params = FusionParams(FusionOp.RESIDUAL_RMS_NORM, **fields)  # type: ignore[arg-type]
+    return fused_all_reduce(x, group.rank(), group, None, params)  # type: ignore[return-value]
+
+
+def can_fuse(x: Tensor, weight: Tensor | None, residual: Tensor | None) -> bool:
+    if weight is None or (weight.shape, weight.dtype) != (x.shape[-1:], x.dtype):
+        return False
+    return residual is None or (residual.shape, residual.dtype) == (x.shape, x.dtype)

@@ -1,19 +1,27 @@
-"""SGLang's plug-in: commkit as its custom all-reduce. It does nothing without COMMKIT_SGLANG=1."""
+"""SGLang's plug-in: commkit in its groups' collectives. It does nothing without COMMKIT_SGLANG=1."""
 
 import contextlib
+import functools
+from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
 import commkit
+from commkit.call import Call
 from commkit.config import read_flag
-from commkit.group.membership import close_groups
-from commkit.integrations.engine import adopt
+from commkit.integrations.engine import adopt, all_reduce_norm, can_fuse
+from commkit.selection.router import router_of
 
-_DISPATCH = (
-    "sglang.srt.distributed.device_communicators.custom_all_reduce.dispatch_custom_allreduce"
-)
+if TYPE_CHECKING:
+    from sglang.srt.distributed.parallel_state import GroupCoordinator
+
+# SGLang builds its groups before it knows the model. Beyond these sizes no kernel changes.
+_MAX_TOKENS, _WIDTH = 32768, 32768
+_LEFT_TO_SGLANG = ("nccl", "gloo")  # it has its own NCCL group, and no graph captures gloo
+Pair = tuple[Tensor, Tensor]
 
 
 class CommkitAllReduce:
@@ -21,25 +29,130 @@ class CommkitAllReduce:
 
     disabled = False
 
-    def __init__(self, group: ProcessGroup, device: torch.device) -> None:
-        self._group = group
-        adopt(group, torch.device(device))
+    def __init__(self, group: ProcessGroup, device: torch.device, **_: object) -> None:
+        self.group = group
+        self._live = adopt(group, torch.device(device), torch.bfloat16, _MAX_TOKENS, _WIDTH)
+        self._is_ours = functools.lru_cache(4096)(self._is_ours)  # type: ignore[method-assign]
+
+    def _is_ours(self, op: str, numel: int, dtype: torch.dtype) -> bool:
+        size = self._live.size
+        counts = () if op == "all_reduce" else (1,) * size
+        call = Call(op, dtype, size, len(counts) or 1, numel, counts)
+        return router_of(self._live).choose(call).backend not in _LEFT_TO_SGLANG
+
+    def takes(self, op: str, x: Tensor) -> bool:
+        """Whether commkit has something better than SGLang's own fallback, for one rank's `x`."""
+        return (
+            not self.disabled
+            and x.device == self._live.device
+            and self._is_ours(op, x.numel(), x.dtype)
+        )
 
     def should_custom_ar(self, input: Tensor) -> bool:
-        return True
+        return self.takes("all_reduce", input)
 
     def custom_all_reduce(self, input: Tensor) -> Tensor:
-        return commkit.all_reduce(input, self._group)
+        return commkit.all_reduce(input, self.group)
+
+    def fused_allreduce_rmsnorm(
+        self, x: Tensor, residual: Tensor, weight: Tensor, eps: float
+    ) -> Pair | None:
+        if not (self.should_custom_ar(x) and can_fuse(x, weight, residual)):
+            return None
+        out = all_reduce_norm(self.group, x, residual=residual, norm_weight=weight.data, eps=eps)
+        return out.norm, out.residual  # type: ignore[return-value]
 
     def capture(self) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext()  # graphs need no buffers registered
 
     def close(self) -> None:
-        close_groups(self._group)
+        commkit.shutdown(self.group)
+
+
+def _ours(group: "GroupCoordinator") -> CommkitAllReduce | None:
+    return group.ca_comm if isinstance(group.ca_comm, CommkitAllReduce) else None
+
+
+def _all_gather(
+    theirs: Callable[..., object], group: "GroupCoordinator", output: Tensor, input: Tensor
+) -> object:
+    if (ours := _ours(group)) and output.is_contiguous() and ours.takes("all_gather", input):
+        return commkit.all_gather_into_tensor(output.view(-1), input.flatten(), ours.group)  # type: ignore[func-returns-value]
+    return theirs(group, output, input)
+
+
+def _reduce_scatter(
+    theirs: Callable[..., Tensor], group: "GroupCoordinator", output: Tensor, input: Tensor
+) -> Tensor:
+    if (ours := _ours(group)) and output.is_contiguous() and ours.takes("reduce_scatter", output):
+        commkit.reduce_scatter(input.flatten(), ours.group, out=output.view(-1))
+        return output
+    return theirs(group, output, input)
+
+
+def _all_gatherv(
+    theirs: Callable[..., list[Tensor]],
+    group: "GroupCoordinator",
+    input_: Tensor | list[Tensor],
+    sizes: list[int] | None = None,
+    output: Tensor | None = None,
+) -> list[Tensor]:
+    tensors = [input_] if isinstance(input_, Tensor) else input_
+    # Ranks have different rows, so the answer for one row decides for all.
+    if not (ours := _ours(group)) or not all(
+        ours.takes("all_gather", x.new_empty(x.shape[1:])) for x in tensors
+    ):
+        return theirs(group, input_, sizes, output)
+    counts = sizes or [len(tensors[0])] * group.world_size
+    return [commkit.token_all_gather(x, ours.group, counts, out=output) for x in tensors]
+
+
+def _fusion_applies(theirs: Callable[[int], bool], batch_size: int) -> bool:
+    from sglang.srt.distributed import get_tp_group
+    from sglang.srt.layers.dp_attention import is_dp_attention_enabled
+
+    return bool(batch_size and _ours(get_tp_group()) and not is_dp_attention_enabled()) or theirs(
+        batch_size
+    )
+
+
+def _norm(
+    theirs: Callable[..., object],
+    input_tensor: Tensor,
+    residual: Tensor,
+    weight: Tensor,
+    eps: float = 1e-6,
+    **rest: object,
+) -> object:
+    from sglang.srt.distributed import parallel_state
+
+    group = parallel_state.get_attn_tp_group()
+    if not rest.get("use_attn_tp_group", True):
+        experts = parallel_state.get_moe_ep_group()
+        group = experts if experts.world_size > 1 else parallel_state.get_moe_tp_group()
+    fused = (ours := _ours(group)) and ours.fused_allreduce_rmsnorm(
+        input_tensor, residual, weight, eps
+    )
+    return fused or theirs(
+        input_tensor=input_tensor, residual=residual, weight=weight, eps=eps, **rest
+    )
+
+
+_AROUND = {
+    "distributed.device_communicators.custom_all_reduce.dispatch_custom_allreduce": (
+        lambda *_, **__: CommkitAllReduce
+    ),
+    "distributed.parallel_state.GroupCoordinator._all_gather_into_tensor": _all_gather,
+    "distributed.parallel_state.GroupCoordinator._reduce_scatter_tensor": _reduce_scatter,
+    "distributed.parallel_state.GroupCoordinator.all_gatherv": _all_gatherv,
+    "layers.layer_boundary.residual.add_norm.flashinfer_ar_fusion_applies": _fusion_applies,
+    "layers.flashinfer_comm_fusion.flashinfer_allreduce_residual_rmsnorm": _norm,
+}
 
 
 def register() -> None:
     if read_flag("COMMKIT_SGLANG"):
         from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
-        HookRegistry.register(_DISPATCH, lambda *_, **__: CommkitAllReduce, HookType.REPLACE)
+        for target, hook in _AROUND.items():
+            HookRegistry.register(f"sglang.srt.{target}", hook, HookType.AROUND)

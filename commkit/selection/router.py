@@ -8,12 +8,12 @@ import torch
 
 from commkit import _torch
 from commkit.backends.base import BuiltIn, CommBackend
-from commkit.call import Call, Runner, size_class, size_classes_up_to
+from commkit.call import Call, Runner, grown, size_class, size_classes_up_to
 from commkit.cases import Problem
 from commkit.config import log
 from commkit.errors import ConfigError, UnsupportedError
 from commkit.group.bootstrap import by_rank
-from commkit.group.group import Group, Resource, refuse_during_capture
+from commkit.group.group import Group, Resource, is_capturing, refuse_during_capture
 from commkit.kernels import loader
 from commkit.selection import choice, registry, tuning
 from commkit.selection.choice import Explanation, Option
@@ -58,6 +58,8 @@ class Router(Resource):
         self._providers = dict(registry.providers())
         self._ready: set[object] = set()  # providers that are set up, and tests that they passed
         self._rankings: dict[object, list[Option]] = {}  # by size class and backend argument
+        self._limits: tuple[int, int] | None = None
+        self._prepared: set[Call] = set()
         self._registered, self._has_lost_one = len(self._providers), False
         self._timings, error = tuning.Timings(), None
         try:
@@ -108,12 +110,26 @@ class Router(Resource):
         if not call.numel:
             self._choose(call, backend)
             return _nothing
+        if self._limits and backend is None and not is_capturing(self._group.device):
+            self.prepare_like([call])
         chosen, recipe = self._settle(call, backend)
         log.debug("%s, rank %d: %s runs %s", self._group.name, self._group.rank, chosen.label, call)
         provider, group = self._providers[chosen.backend], self._group
         runner = recipe.bind(lambda part: provider.bind(part, chosen.algorithm, group), group)
         group.in_use = True
         return runner
+
+    def expect(self, rows: int, elements: int) -> None:
+        """From now on, the first call of a kind prepares all its sizes up to these, on each rank."""
+        self._limits = rows, elements
+
+    def prepare_like(self, calls: Iterable[Call]) -> None:
+        assert self._limits
+        if new := {
+            c: None for call in calls if (c := grown(call, *self._limits)) not in self._prepared
+        }:
+            self._prepared.update(new)
+            self.prepare(new)
 
     def prepare(self, calls: Iterable[Call]) -> None:
         """Sets up and loads all that these calls need, and all like them with fewer rows."""

@@ -1,11 +1,13 @@
 """The plug-in inside the released SGLang, on CPU tensors. `make test-engines` installs it."""
 
 import importlib.util
+from unittest import mock
 
 import pytest
 import torch
 from helpers import rank
 
+from commkit import dispatch
 from commkit.testing import Ranks
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("sglang"), reason="needs SGLang")
@@ -25,27 +27,40 @@ def test_it_is_inert_by_default():
 
 
 def through_the_group_coordinator():
-    from sglang.srt.distributed.parallel_state import init_model_parallel_group
+    from sglang.srt.distributed import parallel_state
+    from sglang.srt.layers import flashinfer_comm_fusion
 
     from commkit.group.membership import live_groups
 
-    tp = init_model_parallel_group(
+    tp = parallel_state.init_model_parallel_group(
         [[0, 1]], rank(), "gloo", use_pynccl=False, use_custom_allreduce=True, group_name="tp"
     )
     assert live_groups(tp.cpu_group)[0].config.abort_on_timeout
-
-    # Its all_reduce sends CPU tensors elsewhere, so these are the two steps that CUDA ones take.
     x = torch.full((3, 8), rank() + 1.0)
-    with tp.ca_comm.capture():
-        total = tp._all_reduce_out_place(x, tp._resolve_outplace_all_reduce_method(x))
-    assert (total.unique().tolist(), x[0, 0]) == ([3], rank() + 1)
-    name = type(tp.ca_comm).__name__
+    assert not tp.ca_comm.should_custom_ar(x)  # only gloo would serve it
+
+    tp.ca_comm._is_ours = lambda *_: True
+    with mock.patch.object(dispatch.eager, "run", wraps=dispatch.eager.run) as run:
+        # Its all_reduce sends CPU tensors elsewhere, so these are the steps that CUDA ones take.
+        with tp.ca_comm.capture():
+            total = tp._all_reduce_out_place(x, tp._resolve_outplace_all_reduce_method(x))
+        assert (total.unique().tolist(), x[0, 0]) == ([3], rank() + 1)
+        tp._all_gather_into_tensor(whole := torch.empty(6, 8), x)
+        assert whole[:, 0].tolist() == [1, 1, 1, 2, 2, 2]
+        assert tp._reduce_scatter_tensor(torch.empty(3, 8), whole)[0, 0] == 2 * (rank() + 1)
+        assert tp.all_gatherv(x[: rank() + 1], [1, 2])[0][:, 0].tolist() == [1, 2, 2]
+        with mock.patch.object(parallel_state, "get_attn_tp_group", lambda: tp):
+            norm, residual = flashinfer_comm_fusion.flashinfer_allreduce_residual_rmsnorm(
+                input_tensor=x, residual=total / 3, weight=total[0], eps=0.0, use_attn_tp_group=True
+            )
+        assert (norm[0, 0], residual[0, 0]) == (3, 4)
     tp.ca_comm.close()
     assert not live_groups()
-    return name
+    return [call.args[0].name for call in run.call_args_list]
 
 
-def test_all_reduce_goes_through_commkit():
-    with Ranks(2, device="cpu", env={"COMMKIT_SGLANG": "1"}) as ranks:
-        ranks.run(hooked)
-        assert ranks.run(through_the_group_coordinator) == ["CommkitAllReduce"] * 2
+def test_collectives_and_the_norm_go_through_commkit():
+    ops = ["all_reduce", "all_gather_into_tensor", "reduce_scatter", "token_all_gather"]
+    with Ranks(2, device="cpu", env={"COMMKIT_SGLANG": "1", "COMMKIT_BACKEND": "gloo"}) as ranks:
+        assert len(ranks.run(hooked)[0]) == 6
+        assert ranks.run(through_the_group_coordinator) == [[*ops, "fused_all_reduce"]] * 2

@@ -1,0 +1,148 @@
+"""vLLM's communicator, with the collectives of its tp, dp and ep groups on commkit."""
+
+import torch
+from torch import Tensor
+from torch.distributed import ProcessGroup
+from vllm import envs
+from vllm.config import get_current_vllm_config_or_none
+from vllm.distributed.device_communicators.cuda_communicator import CudaCommunicator
+from vllm.logger import init_logger
+
+import commkit
+from commkit import config
+from commkit.call import Call, ceil_div
+from commkit.group.group import Group
+from commkit.integrations.engine import adopt
+from commkit.integrations.vllm import fused_op, hooks
+from commkit.integrations.vllm.overrides import overriding
+from commkit.selection.router import router_of
+
+_EARLY_TOKENS = 16  # up to which vLLM's own all-reduce lets the next kernel start
+_logger = init_logger("vllm.commkit")  # under vLLM's, so that it shows with its level and format
+
+
+def _limits(ranks: int) -> tuple[torch.dtype, int, int]:
+    """The model's dtype, the most tokens of a step, and the widest row: a shard of logits."""
+    if (engine := get_current_vllm_config_or_none()) is None or engine.model_config is None:
+        return torch.bfloat16, 8192, 8192
+    model, tokens = engine.model_config, engine.scheduler_config.max_num_batched_tokens
+    return (
+        model.dtype,
+        tokens,
+        max(model.get_hidden_size(), ceil_div(model.get_vocab_size(), ranks)),
+    )
+
+
+@overriding
+class CommkitCommunicator(CudaCommunicator):
+    """Point-to-point calls and all other groups stay with vLLM and `pynccl_comm`."""
+
+    def __init__(
+        self, cpu_group: ProcessGroup, *args: object, unique_name: str = "", **kwargs: object
+    ) -> None:
+        kind = unique_name.split(":")[0]
+        # Under another name vLLM allocates none of its own all-reduce kernels' buffers.
+        alias = f"commkit {unique_name}" if kind == "tp" else unique_name
+        super().__init__(cpu_group, *args, unique_name=alias, **kwargs)
+        self.unique_name, self._group = unique_name, None
+        if self.world_size > 1 and (kind in ("tp", "dp") or (kind == "ep" and self.use_all2all)):
+            self._group = self._adopt(kind)
+
+    def _adopt(self, kind: str) -> Group:
+        if envs.VLLM_BATCH_INVARIANT:
+            config.DEFAULTS["COMMKIT_DETERMINISTIC"] = "1"
+        dtype, tokens, width = _limits(self.world_size)
+        group, what = adopt(self.cpu_group, self.device, dtype, tokens, width), "collectives"
+        if kind == "tp":
+            fused_op.groups[self.unique_name] = self.cpu_group
+            if eager_models := hooks("eager_models", "the fused norm of eager models"):
+                eager_models.install(self.cpu_group)
+            what += " and the fused norm"
+        if self.global_rank == 0:
+            provider = router_of(group).choose(Call("all_reduce", dtype, group.size, 1, 8)).backend
+            mode = ", deterministic" * group.config.deterministic
+            text = "commkit %s runs the %s group's %s on %s (%s%s)"
+            _logger.info(text, commkit.__version__, kind, what, provider, group.topology, mode)
+        return group
+
+    def all_reduce(self, input_: Tensor) -> Tensor:
+        if self._group is None:
+            return super().all_reduce(input_)
+        early = (input_.dim() == 2 and len(input_) <= _EARLY_TOKENS) or None
+        return commkit.all_reduce(input_, self.cpu_group, early_signal=early)
+
+    def all_gather(self, input_: Tensor, dim: int = -1) -> Tensor:
+        if self._group is None:
+            return super().all_gather(input_, dim)
+        return commkit.all_gather(input_, self.cpu_group, dim)
+
+    def all_gatherv(
+        self, input_: Tensor | list[Tensor], dim: int = 0, sizes: list[int] | None = None
+    ) -> Tensor | list[Tensor]:
+        if self._group is None or dim != 0:
+            return super().all_gatherv(input_, dim, sizes)
+        tensors = [input_] if isinstance(input_, Tensor) else input_
+        counts = [sizes or [len(x)] * self.world_size for x in tensors]
+        gathered = [
+            commkit.token_all_gather(x, self.cpu_group, n)
+            for x, n in zip(tensors, counts, strict=True)
+        ]
+        return gathered[0] if isinstance(input_, Tensor) else gathered
+
+    def reduce_scatter(self, input_: Tensor, dim: int = -1) -> Tensor:
+        if self._group is None:
+            return super().reduce_scatter(input_, dim)
+        return self._scatter(input_, dim, None, None)
+
+    def reduce_scatterv(
+        self, input_: Tensor, dim: int = -1, sizes: list[int] | None = None
+    ) -> Tensor:
+        if self._group is None:
+            return super().reduce_scatterv(input_, dim, sizes)
+        return self._scatter(input_, dim, sizes, None)
+
+    def reduce_scatterv_into_output(
+        self, input_: Tensor, output: Tensor, dim: int = -1, sizes: list[int] | None = None
+    ) -> Tensor:
+        if self._group is None:
+            return super().reduce_scatterv_into_output(input_, output, dim, sizes)
+        self._scatter(input_, dim, sizes, output.movedim(dim, 0))
+        return output
+
+    def _scatter(self, x: Tensor, dim: int, sizes: list[int] | None, out: Tensor | None) -> Tensor:
+        counts = sizes or [x.shape[dim] // self.world_size] * self.world_size
+        rows = commkit.token_reduce_scatter(x.movedim(dim, 0), self.cpu_group, counts, out=out)
+        return rows.movedim(0, dim).contiguous()
+
+    def custom_all_gather(self, input_: Tensor) -> Tensor | None:
+        return self._group and self.all_gather(input_, 0)
+
+    def custom_reduce_scatter(self, input_: Tensor) -> Tensor | None:
+        return self._group and self.reduce_scatter(input_, 0)
+
+    def suspend(self) -> None:
+        super().suspend()
+        if self._group:
+            self._group.suspend()
+
+    def resume(self) -> None:
+        super().resume()
+        if self._group:
+            self._group.resume()
+
+    def checkpoint_prepare(self) -> None:
+        super().checkpoint_prepare()
+        if self._group:
+            self._group.suspend()
+
+    def checkpoint_restore(self) -> None:
+        super().checkpoint_restore()
+        if self._group:
+            self._group.resume()
+
+    def destroy(self) -> None:
+        if self._group:
+            fused_op.groups.pop(self.unique_name, None)
+            commkit.shutdown(self.cpu_group)
+        self._group = None
+        super().destroy()
