@@ -1,6 +1,7 @@
 """Process groups that only commkit and its providers use, with commkit's deadline."""
 
 import contextlib
+import ctypes
 import os
 import threading
 import time
@@ -159,5 +160,7 @@ class NcclCommunicator(Communicator):
         del self.peers
 
     def abandon(self) -> None:
+        # Never dropped: its destructor warns, and waits while a graph that holds its calls lives.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self.peers))
         if self._aborting:
             self._aborting.join(_ABORT_SECONDS)

@@ -1,5 +1,6 @@
 """The plug-in inside the released vLLM, on CPU tensors. `make test-engines` installs it."""
 
+import functools
 import importlib.util
 import itertools
 import os
@@ -31,7 +32,6 @@ KERNELS = (
 def chosen_platform():
     # vLLM's compiled kernels need a driver to load, and nothing here calls them.
     sys.modules["vllm._C_stable_libtorch"] = types.ModuleType("kernels")
-    sys.modules["vllm.vllm_flash_attn"] = mock.Mock()
     # Without a driver, vLLM's CUDA platform cannot ask for the GPU's architecture.
     torch.cuda.get_device_capability = lambda *_: (9, 0)
     from vllm.platforms import resolve_current_platform_cls_qualname
@@ -223,7 +223,7 @@ def traced_layers():
     from torch.fx.experimental.proxy_tensor import make_fx
 
     group, library = coordinator("tp"), torch.library.Library("_C", "FRAGMENT")
-    from commkit.integrations.vllm.passes import fuse_all
+    from commkit.integrations.vllm.rewrite import fuse_all
 
     for schema in KERNELS:
         library.define(schema)
@@ -233,7 +233,7 @@ def traced_layers():
     ir, operands = torch.ops.vllm_ir, (xs[rank()], residual, weight[0], torch.tensor([0.5]))
     for (quantise, quant), bias, adds in itertools.product(quantisers(), (0, 1), (False, True)):
 
-        def layer(x, residual, weight, scale, quantise=quantise, bias=bias, adds=adds):
+        def layer(quantise, bias, adds, x, residual, weight, scale):
             total = torch.ops.vllm.all_reduce(x, group_name=group.unique_name).view(-1, 64)
             weight = weight.float() + 1.0 if bias else weight
             if not adds:
@@ -241,7 +241,7 @@ def traced_layers():
             norm, residual = ir.fused_add_rms_norm(total, residual, weight, 1e-5)
             return residual, *quantise(norm, scale)
 
-        traced = make_fx(layer, select_decomp_table(), tracing_mode="symbolic")(*operands)
+        traced = make_fx(functools.partial(layer, quantise, bias, adds), select_decomp_table(), tracing_mode="symbolic")(*operands)
         strides = [node.meta["val"].stride() for node in traced.graph.output_node().args[0]]
         assert fuse_all(traced.graph) == 1
         traced.recompile()

@@ -26,7 +26,7 @@ SIZES = [2, 3, 4, 8]
 def conform(backend, exact=True, replay=True):
     with warnings.catch_warnings(record=True) as caught:
         served = check_backend(backend, exact=exact, replay=replay)
-    assert not [str(warning.message) for warning in caught]
+    assert not caught, [str(warning) for warning in caught]
     return served
 
 

@@ -1,95 +1,21 @@
-"""The compiler pass that turns an all-reduce and the norm after it into commkit's fusion."""
+"""vLLM's pass manager, with commkit's fusion among its passes."""
 
-import operator
 from typing import TYPE_CHECKING
 
-import torch
-import vllm.distributed.parallel_state  # registers the all-reduce
-import vllm.ir.ops  # noqa: F401 (registers the norms)
-from torch.fx import Graph, Node
+from torch.fx import Graph
 from vllm.compilation.passes.fusion.add_rms_fusion import AddRMSNormFusionPass
 from vllm.compilation.passes.pass_manager import PostGradPassManager
 from vllm.compilation.passes.vllm_inductor_pass import VllmInductorPass
 from vllm.config import set_current_vllm_config
 
 from commkit.config import log
-from commkit.integrations.engine import can_fuse
-from commkit.integrations.vllm import fused_op, patterns
+from commkit.integrations.vllm import fused_op
 from commkit.integrations.vllm.overrides import overriding
-from commkit.integrations.vllm.patterns import value
 from commkit.integrations.vllm.platform import fingerprint
+from commkit.integrations.vllm.rewrite import fuse_all
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
-
-_ALL_REDUCE = torch.ops.vllm.all_reduce.default
-_NORMS = torch.ops.vllm_ir.rms_norm.default, torch.ops.vllm_ir.fused_add_rms_norm.default
-
-
-def _arguments(node: Node) -> dict[str, object]:
-    names = (argument.name for argument in node.target._schema.arguments)  # type: ignore[union-attr]
-    return dict(zip(names, node.args, strict=False)) | node.kwargs
-
-
-def _fuse(graph: Graph, total: Node, norm: Node) -> bool:
-    (x, group), given = _arguments(total).values(), _arguments(norm)
-    residual, weight = given.get("x_residual"), given["weight"]
-    if group not in fused_op.groups or not isinstance(weight, Node) or given.get("variance_size"):
-        return False
-    weight, bias = patterns.weight_and_bias(weight)
-    if isinstance(residual, Node) and patterns.origin(residual) is total:
-        residual = given["x"]  # the sum is the second addend
-    added = value(residual) if isinstance(residual, Node) else None
-    if not can_fuse(value(total), value(weight), added):
-        return False
-
-    # Without a residual, the new one is the sum.
-    replaced = {"norm": norm, "residual": total}
-    if added is not None:
-        results = patterns.items(norm)
-        replaced = {name: results[i] for i, name in enumerate(("norm", "residual")) if i in results}
-        replaced["reduced"] = total
-    quant = patterns.quantiser_after(replaced["norm"]) if "norm" in replaced else None
-    inputs = x, residual, weight, quant.scale if quant else None
-    first_use = min(total.users)
-    if any(isinstance(each, Node) and each >= first_use for each in inputs):
-        return False
-    replaced |= quant.outputs if quant else {}
-    numbers = given["epsilon"], bias, quant.spec if quant else "none"
-
-    def add_node(names: list[str]) -> Node:
-        arguments = (*inputs, *numbers, " ".join(names), group)
-        node = graph.call_function(fused_op.OP, arguments)  # type: ignore[arg-type]
-        with value(total).fake_mode:  # type: ignore[attr-defined]
-            node.meta["val"] = fused_op.OP(*torch.fx.map_arg(arguments, value))  # type: ignore[arg-type]
-        return node
-
-    def move_users(node: Node, targets: dict[str, Node]) -> dict[str, Node]:
-        taken = {}
-        for index, (name, old) in enumerate(targets.items()):
-            taken[name] = new = graph.call_function(operator.getitem, (node, index))
-            new.meta["val"] = node.meta["val"][index]
-            old.replace_all_uses_with(new)
-        return taken
-
-    # A first node has all outputs, to show which of them anything still reads.
-    with graph.inserting_before(first_use):
-        taken = move_users(draft := add_node(list(replaced)), replaced)
-    graph.eliminate_dead_code()
-    if used := {name: node for name, node in taken.items() if node.users}:
-        with graph.inserting_before(draft):
-            move_users(add_node(list(used)), used)
-    graph.eliminate_dead_code()
-    return True
-
-
-def fuse_all(graph: Graph) -> int:
-    """Returns how many all-reduces it has fused."""
-    fused = 0
-    for total in list(graph.find_nodes(op="call_function", target=_ALL_REDUCE)):
-        norms = [user for user in patterns.users(total) if user.target in _NORMS]
-        fused += any(_fuse(graph, total, norm) for norm in norms)
-    return fused
 
 
 class FuseAllReduceNorm(VllmInductorPass):
