@@ -29,7 +29,7 @@ class Case:
     experts: int = 4
     residual: bool = True
     add_in: bool = False
-    options: dict[str, Any] = field(default_factory=dict)  # whatever else the op takes
+    options: dict[str, int | float] = field(default_factory=dict)  # whatever else the op takes
 
 
 class Problem:
@@ -102,11 +102,11 @@ class Problem:
 
         return self._new(shape, fill, dtype)
 
-    def run(self, rank: int, group: object = None, backend: object = None) -> Any:
+    def run(self, rank: int, group: object = None, backend: object = None) -> object:
         """Through the public function."""
         return self.op.perform(self, rank, self.op.using(backend), group)
 
-    def expected(self, rank: int) -> Any:
+    def expected(self, rank: int) -> object:
         with torch.autocast(self._device.type, enabled=False):
             return self.op.expected(self, rank)
 

@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Iterator
 from functools import cache
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -17,7 +18,7 @@ class DriverError(CommError):
 
 
 @cache
-def bindings() -> Any:
+def bindings() -> ModuleType:
     from cuda.bindings import driver
 
     return driver

@@ -124,7 +124,7 @@ class Flat:
         def read(word: str) -> object:
             kind, rest = word[0], word[1:]
             if kind in stored:
-                return next(stored[kind])  # type: ignore[call-overload]
+                return next(stored[kind])
             if kind == "R":
                 cls = _RECORDS[rest]
                 return cls(**{name: read(next(words)) for name in cls._fields})

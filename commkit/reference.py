@@ -8,13 +8,15 @@ the records that callers pass.
 import functools
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 from torch.distributed import ReduceOp
 
 from commkit.fusions.params import FusedOutput, FusionOp, FusionParams
+from commkit.fusions.quantisers import MXFP8, NVFP4, FP8PerGroup, FP8PerToken, FP8Static
+from commkit.fusions.sources import MoeFinalize, MoeReduce
 
 __all__ = [
     "all_gather",
@@ -32,6 +34,7 @@ __all__ = [
     "token_reduce_scatter",
 ]
 
+T = TypeVar("T")
 Quantised = tuple[Tensor, Tensor | None]
 _BITWISE = {"BAND": operator.and_, "BOR": operator.or_, "BXOR": operator.xor}
 _ARITHMETIC = {"SUM": operator.add, "AVG": operator.add, "PRODUCT": operator.mul}
@@ -95,12 +98,12 @@ def _rms_norm(x: Tensor, weight: Tensor, eps: float, bias: float) -> Tensor:
     return (x.float() * factor * (weight.float() + bias)).to(x.dtype)
 
 
-def _moe_reduce(moe: Any) -> Tensor:
+def _moe_reduce(moe: MoeReduce) -> Tensor:
     products = moe.scales.float().unsqueeze(-1) * moe.expert_outputs.float()
     return sum(products, products.new_zeros(products.shape[1:]))
 
 
-def _moe_finalize(moe: Any) -> Tensor:
+def _moe_finalize(moe: MoeFinalize) -> Tensor:
     """Two more rows stand for a skipped index and for a bad one."""
     rows, (count, hidden) = moe.expert_rows.float(), moe.expert_rows.shape
     table = torch.cat([rows, rows.new_full((1, hidden), torch.nan), rows.new_zeros((1, hidden))])
@@ -110,17 +113,20 @@ def _moe_finalize(moe: Any) -> Tensor:
     return sum(products, rows.new_zeros((len(indices), hidden))) * moe.routed_scale
 
 
-def _with_experts(moe: Any, shared: Tensor | None) -> Tensor:
-    total = _by_class(moe, {"MoeReduce": _moe_reduce, "MoeFinalize": _moe_finalize})(moe)
+_SOURCES: dict[type, Callable[..., Tensor]] = {MoeReduce: _moe_reduce, MoeFinalize: _moe_finalize}
+
+
+def _with_experts(moe: object, shared: Tensor | None) -> Tensor:
+    total = _by_class(moe, _SOURCES)(moe)
     like = next(iter(vars(moe).values()))
     return (total if shared is None else total + shared.float()).to(like.dtype)
 
 
-def _by_class(value: object, table: dict[str, Callable[..., Any]]) -> Callable[..., Any]:
+def _by_class(value: object, table: dict[type, Callable[..., T]]) -> Callable[..., T]:
     for cls in type(value).__mro__:
-        if cls.__name__ in table:
-            return table[cls.__name__]
-    raise TypeError(f"expected one of {', '.join(table)}, not {value!r}")
+        if cls in table:
+            return table[cls]
+    raise TypeError(f"expected one of {', '.join(cls.__name__ for cls in table)}, not {value!r}")
 
 
 def _reduced(inputs: Sequence[Tensor | None], params: Sequence[FusionParams]) -> Tensor:
@@ -230,7 +236,7 @@ def _amax(x: Tensor, block: int) -> Tensor:
     return x.abs().reshape(len(x), x.shape[1] // block, block).max(-1).values
 
 
-def _fp8_static(x: Tensor, quantiser: Any) -> Quantised:
+def _fp8_static(x: Tensor, quantiser: FP8Static) -> Quantised:
     return _e4m3(x * _over(1.0, quantiser.scale, x).reshape(())), None
 
 
@@ -238,7 +244,7 @@ def _fp8_scaled(x: Tensor, scale: Tensor) -> Quantised:
     return _e4m3(x / scale.repeat_interleave(x.shape[1] // scale.shape[1], 1)), scale
 
 
-def _fp8_per_token(x: Tensor, quantiser: Any) -> Quantised:
+def _fp8_per_token(x: Tensor, quantiser: FP8PerToken) -> Quantised:
     return _fp8_scaled(x, _over(_amax(x, x.shape[1]), 448.0, x).clamp_min(1 / (448 * 512)))
 
 
@@ -247,7 +253,7 @@ def _ceil_log2(x: Tensor) -> Tensor:
     return exponent - (mantissa == 0.5).int()
 
 
-def _fp8_per_group(x: Tensor, quantiser: Any) -> Quantised:
+def _fp8_per_group(x: Tensor, quantiser: FP8PerGroup) -> Quantised:
     scale = _over(_amax(x, quantiser.group_size), 448.0, x).clamp_min(1e-10)
     if quantiser.power_of_two:
         scale = torch.where(scale.isfinite(), _ceil_log2(scale).double().exp2().float(), scale)
@@ -270,7 +276,7 @@ def _laid_out(scale: Tensor, layout: int) -> Tensor:
     return flat.view(scale.dtype)
 
 
-def _nvfp4(x: Tensor, quantiser: Any) -> Quantised:
+def _nvfp4(x: Tensor, quantiser: NVFP4) -> Quantised:
     global_scale = _over(quantiser.global_scale, 1.0, x).reshape(())
     scale = _e4m3(global_scale * _over(_amax(x, 16), 6.0, x))
     stored = scale.float().repeat_interleave(16, 1)
@@ -279,7 +285,7 @@ def _nvfp4(x: Tensor, quantiser: Any) -> Quantised:
     return codes[:, 0::2] + 16 * codes[:, 1::2], _laid_out(scale, quantiser.layout)
 
 
-def _mxfp8(x: Tensor, quantiser: Any) -> Quantised:
+def _mxfp8(x: Tensor, quantiser: MXFP8) -> Quantised:
     amax = _amax(x, 32).double()
     exponent = (
         _ceil_log2(amax / 448).masked_fill(amax == 0, -127).masked_fill(~amax.isfinite(), 127)
@@ -289,12 +295,12 @@ def _mxfp8(x: Tensor, quantiser: Any) -> Quantised:
     return _e4m3(scaled.float()), _laid_out((exponent + 127).to(torch.uint8), quantiser.layout)
 
 
-_QUANTISERS: dict[str, Callable[[Tensor, object], Quantised]] = {
-    "FP8Static": _fp8_static,
-    "FP8PerToken": _fp8_per_token,
-    "FP8PerGroup": _fp8_per_group,
-    "NVFP4": _nvfp4,
-    "MXFP8": _mxfp8,
+_QUANTISERS: dict[type, Callable[..., Quantised]] = {
+    FP8Static: _fp8_static,
+    FP8PerToken: _fp8_per_token,
+    FP8PerGroup: _fp8_per_group,
+    NVFP4: _nvfp4,
+    MXFP8: _mxfp8,
 }
 
 

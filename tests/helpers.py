@@ -36,7 +36,7 @@ def fused_cases(ranks):
 
 
 def edge_problems(ranks, where):
-    """Each quantiser on blocks of zeros and of tiny and huge values, by way of the norm's weight."""
+    """Each quantiser on zeros and on tiny and huge values, by way of the norm's weight."""
     layouts = commkit.ScaleLayout
     quantisers = [commkit.FP8Static(0.5), commkit.FP8PerToken(), commkit.FP8PerGroup(32)]
     quantisers += [commkit.FP8PerGroup(32, True, True), commkit.NVFP4(2.0, layouts.SWIZZLED_8x4)]

@@ -77,7 +77,8 @@ import os, time, torch, torch.distributed as dist, commkit
 attempt, rank = int(os.environ["TORCHELASTIC_RESTART_COUNT"]), int(os.environ["RANK"])
 store = dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
 # torch's own gloo needs fresh keys. commkit gets a store that all attempts share.
-dist.init_process_group("gloo", store=dist.PrefixStore(str(attempt), store), rank=rank, world_size=2)
+fresh = dist.PrefixStore(str(attempt), store)
+dist.init_process_group("gloo", store=fresh, rank=rank, world_size=2)
 group = dist.ProcessGroup(store, rank, 2)
 if rank == 1 and attempt == 0:
     time.sleep(1)

@@ -87,7 +87,7 @@ def get_global_backend() -> CommBackend:
 class BuiltIn(CommBackend):
     """One of commkit's own. It tests itself in `set_up`, where that is needed."""
 
-    natives: ClassVar[Mapping[str, Callable[..., Any]]] = {}  # how it runs each op of its own
+    natives: ClassVar[Mapping[str, Runner]] = {}  # how it runs each op of its own
     only_when_named: ClassVar[bool] = False
     may_end_the_process: ClassVar[bool] = False  # so it is never a fallback
 

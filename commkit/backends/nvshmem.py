@@ -123,8 +123,7 @@ class NvshmemBackend(WindowedBackend):
         return group.resource(HeapWindow, make)
 
     def set_up(self, group: Group) -> None:
-        library = _library(group)
-        group.resource(_Staging, lambda: _Staging(library, group))
+        _staging(group)
         check_known_answer(group, lambda: [self.bind(known_call(group.size), "native", group)])
         if not _why_native_only(group):
             super().set_up(group)
@@ -132,7 +131,12 @@ class NvshmemBackend(WindowedBackend):
     def bind(self, call: Call, algorithm: str, group: Group) -> Runner:
         if algorithm != "native":
             return super().bind(call, algorithm, group)
-        return partial(self.natives[call.op], group.find(_Staging), call)
+        return partial(self.natives[call.op], _staging(group), call)
+
+
+def _staging(group: Group) -> _Staging:
+    library = _library(group)  # first, so that it closes last
+    return group.resource(_Staging, lambda: _Staging(library, group))
 
 
 def _library(group: Group) -> Library:

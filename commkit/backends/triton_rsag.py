@@ -2,7 +2,9 @@
 
 import ctypes
 import importlib.util
+from collections.abc import Callable
 from functools import partial
+from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -99,7 +101,7 @@ def _padded(run: Runner, width: int, wide: int, x: Tensor, out: Tensor) -> None:
 class TritonRsagBackend(BuiltIn):
     name = "triton_rsag"
     algorithms = ("rsag",)
-    natives = {
+    natives: ClassVar[dict[str, Callable[[Call, Group], Runner]]] = {
         "all_reduce": _all_reduce,
         **dict.fromkeys(("token_reduce_scatter", "token_all_gather", "all_gather"), _half),
     }

@@ -4,12 +4,12 @@ import argparse
 import importlib.util
 import json
 from pathlib import Path
-from typing import Any
 
 from tqdm import tqdm
 
 from commkit.call import OPS
 from commkit.cli import options, workloads
+from commkit.cli.options import Row
 from commkit.cli.world import hardware, open_world
 from commkit.selection.router import check_backend
 
@@ -53,7 +53,7 @@ def run(args: argparse.Namespace) -> int:
     return 0 if all(row["correct"] for row in rows) else 1
 
 
-def _print_table(title: str, rows: list[dict[str, Any]]) -> None:
+def _print_table(title: str, rows: list[Row]) -> None:
     print(title)
     print(
         _COLUMNS.format(
@@ -75,7 +75,7 @@ def _print_table(title: str, rows: list[dict[str, Any]]) -> None:
         )
 
 
-def _plot(title: str, rows: list[dict[str, Any]], path: Path) -> None:
+def _plot(title: str, rows: list[Row], path: Path) -> None:
     from matplotlib.figure import Figure
 
     figure = Figure(layout="constrained")

@@ -7,13 +7,13 @@ import json
 import os
 import platform
 from functools import partial
-from typing import Any
 
 import torch
 
 from commkit.call import OPS
 from commkit.cases import Case, Problem
 from commkit.cli import options
+from commkit.cli.options import Row
 from commkit.cli.world import hardware, open_world, world_group
 from commkit.errors import UnsupportedError
 from commkit.selection.router import router_of
@@ -29,7 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print JSON, for a bug report")
 
 
-def _try_provider(name: str) -> dict[str, Any]:
+def _try_provider(name: str) -> Row:
     group = world_group()
     router, case = router_of(group), Case("all_reduce", (4, 1024))
     call = Problem(case, group.size, "meta").call
@@ -58,7 +58,7 @@ def _route(op: str, tokens: int) -> str:
         return "none"
 
 
-def _examine() -> dict[str, Any]:
+def _examine() -> Row:
     group = world_group()
     providers = {name: _try_provider(name) for name in list(router_of(group).unavailable)}
     verdicts = [provider["status"] for provider in providers.values()]
@@ -78,7 +78,7 @@ def _examine() -> dict[str, Any]:
     }
 
 
-def _print(report: dict[str, Any]) -> None:
+def _print(report: Row) -> None:
     print(", ".join(f"{name} {version}" for name, version in report["versions"].items()))
     print(f"\nTopology: {report['topology']}")
     for rank, member in enumerate(report["members"]):

@@ -7,6 +7,9 @@ from pathlib import Path
 
 import torch
 
+from commkit.group.bootstrap import Json
+
+Row = dict[str, Json]  # of a table or a report that is written as JSON
 DTYPES = {
     **dict.fromkeys(("bf16", "bfloat16"), torch.bfloat16),
     **dict.fromkeys(("fp16", "float16"), torch.float16),

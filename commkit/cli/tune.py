@@ -3,13 +3,13 @@
 import argparse
 import itertools
 import os
-from typing import Any
 
 from tqdm import tqdm
 
 from commkit.call import OPS
 from commkit.cases import Case, Problem
 from commkit.cli import options, workloads
+from commkit.cli.options import Row
 from commkit.cli.world import open_world, world_group
 from commkit.config import read_config
 from commkit.errors import CommError
@@ -35,7 +35,7 @@ def _topology() -> str:
     return str(world_group().topology)
 
 
-def _measure_all(case: Case) -> list[dict[str, Any]]:
+def _measure_all(case: Case) -> list[Row]:
     group = world_group()
     router, rows = router_of(group), []
     call = Problem(case, group.size, "meta").call

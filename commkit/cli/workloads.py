@@ -2,13 +2,13 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import torch
 import torch.distributed as dist
 
 import commkit
 from commkit.cases import Case, Problem
+from commkit.cli.options import Row
 from commkit.cli.timing import Timing, time_eager, time_graph
 from commkit.cli.world import world_group
 from commkit.selection.router import router_of
@@ -19,7 +19,7 @@ def timed(call: Callable[[], object], capturable: bool) -> Timing:
     return time_graph(call) if on_gpu and capturable else time_eager(call, on_gpu)
 
 
-def measure(case: Case, backend: str | None) -> dict[str, Any]:
+def measure(case: Case, backend: str | None) -> Row:
     """Checks the case against the reference on every rank, and times it."""
     group = world_group()
     problem = Problem(case, group.size, group.device, any_order=True)

@@ -39,7 +39,7 @@ def hardware() -> str:
     return f"{topology}{' under MPS' * (topology.ranks_per_gpu > 1 and under_mps())}"
 
 
-def _without_traceback(function: Callable[..., Any], *args: object) -> Any:
+def _without_traceback(function: Callable[..., object], *args: object) -> object:
     try:
         return function(*args)
     except (commkit.CommError, ValueError) as error:
@@ -69,7 +69,7 @@ def open_world(ranks: int | None) -> Iterator[World]:
         raise ValueError(f"--ranks starts at most {MAX_STARTED_RANKS}; use torchrun for more")
     with Ranks(ranks or max(2, gpus)) as started:
 
-        def run(function: Callable[..., Any], *args: object) -> Any:
+        def run(function: Callable[..., object], *args: object) -> object:
             results = started.run(_without_traceback, function, *args, timeout=3600)
             for result in results:
                 if isinstance(result, Exception):

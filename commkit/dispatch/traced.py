@@ -8,7 +8,7 @@ import operator
 import secrets
 import weakref
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 from torch import Tensor
@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from commkit.ops.base import Op
 
 # What has no name that other processes know gets a random one, which finds nothing there.
-_objects: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
+_objects: weakref.WeakValueDictionary[str, object] = weakref.WeakValueDictionary()
 _last_tokens: weakref.WeakKeyDictionary[object, Tensor] = weakref.WeakKeyDictionary()
 
 
@@ -42,7 +42,7 @@ def _name_of(value: object, identity: int) -> str:
     return name
 
 
-def _named(name: str) -> Any:
+def _named(name: str) -> object:
     """Groups are "world", "0,1", a registered ProcessGroup as "name@0,1", or an object."""
     if name == "world":
         return None
@@ -67,7 +67,7 @@ def _locate(world: str, name: str, *ranks: int) -> tuple[str, int, int]:
     """Asking for `world` makes Dynamo compile again after the world has changed."""
     membership.watch_world()
     name = name or ",".join(map(str, identify(ranks).ranks))
-    return name, *identify(_named(name)).place
+    return name, *identify(cast(GroupLike, _named(name))).place
 
 
 def locate(group: GroupLike) -> tuple[str, int, int]:
@@ -116,13 +116,16 @@ def _arguments(
 
 def _run(after: Tensor | None, *node: Any) -> list[Tensor]:
     op, name, rank, size, backend = node[4:]
-    group, backend = _named(name), _named(backend) if backend[0] == "#" else backend
+    group, backend = (
+        cast(GroupLike, _named(name)),
+        _named(backend) if backend[0] == "#" else backend,
+    )
     if (place := identify(group).place) != (rank, size):
         raise CommError(
             f"this graph was made for rank {rank} of {size}, and runs on rank {place.rank} of "
             f"{place.size}. Compile or export it again."
         )
-    call = partial(eager.run, OPS[op], group, backend)
+    call = partial(eager.run, OPS[op], group, cast(BackendLike, backend))
     results = OPS[op].results(lambda *args: call(args), *_arguments(*node[:4]))
     return [node[0][0].new_empty(1, dtype=torch.uint8), *results]
 

@@ -15,6 +15,7 @@ import torch.distributed as dist
 from commkit.errors import CommError, CommTimeoutError, MismatchError, UnsupportedError
 
 T = TypeVar("T")
+Json = Any  # what json.loads returns
 _STORE_ERRORS = (dist.DistStoreError, dist.DistNetworkError)
 _GRACE_SECONDS = 2.0  # past the deadline, for the store to say who is missing
 _ABSENT, _WITHDRAWN = "?", "withdrawn"
@@ -60,7 +61,7 @@ class Bootstrap:
 
     def exchange(
         self, topic: str, value: object = None, patience: float | None = None
-    ) -> list[Any]:
+    ) -> list[Json]:
         """Every member's value, by rank. `patience` shortens the deadline."""
         post, timeout = json.dumps([topic, value]), min(self.timeout, patience or self.timeout)
         self.round += 1
@@ -128,7 +129,7 @@ class Bootstrap:
         self._fail(self._broken)
         return self._broken
 
-    def _trade(self, topic: str, post: str, timeout: float) -> list[Any]:
+    def _trade(self, topic: str, post: str, timeout: float) -> list[Json]:
         members, number, start = range(len(self._ranks)), self.round, time.monotonic()
         keys, hellos = [f"{number}/{rank}" for rank in members], list(map(str, members))
 

@@ -6,7 +6,7 @@ import logging
 import os
 import threading
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 import torch.distributed as dist
@@ -14,7 +14,7 @@ import torch.distributed as dist
 from commkit import _torch
 from commkit.config import log, read_config
 from commkit.errors import CommError, CommTimeoutError, ConfigError, MismatchError
-from commkit.group.bootstrap import Bootstrap, Restarted, by_rank
+from commkit.group.bootstrap import Bootstrap, Json, Restarted, by_rank
 from commkit.group.communicators import GlooCommunicator, NcclCommunicator, why_no_nccl
 from commkit.group.resource import Resource
 from commkit.group.topology import Member, Topology, describe_member
@@ -86,7 +86,7 @@ class Group(Resource):
         settings: Mapping[str, object],
         own: object = None,
         error: str | None = None,
-    ) -> list[Any]:
+    ) -> list[Json]:
         """Every rank's `own`, once none has an error and all have the same settings."""
         posts = self.bootstrap.exchange(topic, {"settings": settings, "own": own, "error": error})
         if any(errors := [post["error"] for post in posts]):
@@ -113,8 +113,8 @@ class Group(Resource):
         """For a resource that allocates nothing, and so may appear during a capture."""
         return self._resources.setdefault(key, resource)  # type: ignore[return-value]
 
-    def find(self, key: object) -> Any:
-        return self._resources.get(key)
+    def find(self, kind: type[R]) -> R | None:
+        return self._resources.get(kind)  # type: ignore[return-value]
 
     def discard(self, key: object) -> None:
         if key in self._resources:

@@ -5,7 +5,6 @@ import os
 from collections import Counter
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 import torch
 
@@ -110,11 +109,11 @@ def describe_member(host: str, device: torch.device) -> Member:
         ours.major * 10 + ours.minor,
         ours.multi_processor_count,
         no_access_to=tuple(unreachable),
-        **_nvlink_facts(uuid),
+        **_nvlink_facts(uuid),  # type: ignore[arg-type]
     )
 
 
-def _nvlink_facts(uuid: str) -> dict[str, Any]:
+def _nvlink_facts(uuid: str) -> dict[str, object]:
     try:
         import pynvml as nvml
 
@@ -122,7 +121,7 @@ def _nvlink_facts(uuid: str) -> dict[str, Any]:
     except Exception as error:
         log.warning("NVML is unusable, so links are taken for PCIe: %s", error)
         return {}
-    facts: dict[str, Any] = {"nvlink_to": ()}
+    facts, linked = dict[str, object](), list[str]()
     # A query that the GPU does not support means that it lacks the feature.
     optional = contextlib.suppress(nvml.NVMLError, AttributeError)
     with optional:
@@ -132,7 +131,7 @@ def _nvlink_facts(uuid: str) -> dict[str, Any]:
                 other = nvml.nvmlDeviceGetHandleByIndex(index)
                 status = nvml.nvmlDeviceGetP2PStatus(ours, other, nvml.NVML_P2P_CAPS_INDEX_NVLINK)
                 if status == nvml.NVML_P2P_STATUS_OK:
-                    facts["nvlink_to"] += (nvml.nvmlDeviceGetUUID(other),)
+                    linked.append(nvml.nvmlDeviceGetUUID(other))
         for link in range(nvml.NVML_NVLINK_MAX_LINKS):
             with optional:
                 remote = nvml.nvmlDeviceGetNvLinkRemoteDeviceType(ours, link)
@@ -144,7 +143,7 @@ def _nvlink_facts(uuid: str) -> dict[str, Any]:
         if fabric.state == nvml.NVML_GPU_FABRIC_STATE_COMPLETED and any(cluster):
             facts["clique"] = f"{cluster.hex()}/{fabric.cliqueId}"
     nvml.nvmlShutdown()
-    return facts
+    return facts | {"nvlink_to": tuple(linked)}
 
 
 def under_mps() -> bool:

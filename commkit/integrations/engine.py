@@ -18,8 +18,8 @@ def adopt(
 ) -> Group:
     """Sets the group up before the engine measures free memory and sizes its KV cache.
 
-    Sums and gathers of up to `max_tokens` rows of `width` are prepared now. Any other kind of call
-    is prepared for all those sizes when the engine's warm-up first makes it.
+    Sums and gathers of up to `max_tokens` rows of `width` are prepared now. Each other kind of
+    call is prepared for all those sizes when the engine's warm-up first makes it.
     """
     config.DEFAULTS["COMMKIT_ON_TIMEOUT"] = "abort"  # replayed graphs make no call that could raise
 

@@ -1,4 +1,4 @@
-"""SGLang's plug-in: commkit in its groups' collectives. It does nothing without COMMKIT_SGLANG=1."""
+"""SGLang's plug-in: its groups' collectives on commkit. It is inert without COMMKIT_SGLANG=1."""
 
 import contextlib
 import functools

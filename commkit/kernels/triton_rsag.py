@@ -2,7 +2,6 @@
 
 import itertools
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 import triton
@@ -173,7 +172,7 @@ def rsag_kernel(
 @dataclass(frozen=True)
 class RsagPlan:
     blocks: int
-    arguments: dict[str, Any]  # all but the tensors, the rank's own values and the launch id
+    arguments: dict[str, object]  # all but the tensors, the rank's own values and the launch id
 
 
 def tile_widths(call: Call) -> list[int]:

@@ -6,7 +6,7 @@ This uses nvshmem4py's thin bindings: its arrays take their length from the allo
 import contextlib
 import ctypes
 import sys
-from typing import Any
+from types import ModuleType
 
 import torch
 
@@ -101,7 +101,7 @@ class Library(Resource):
             self.bindings.hostlib_finalize()
 
 
-def _load() -> Any:
+def _load() -> ModuleType:
     from cuda.pathfinder import load_nvidia_dynamic_lib
     from nvshmem import bindings
 

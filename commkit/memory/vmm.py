@@ -6,13 +6,16 @@ Every step ends in a vote and leaves its undoing on a stack, so ranks fail toget
 import ctypes
 import os
 from contextlib import ExitStack
-from typing import Any
+from typing import TYPE_CHECKING
 
 from commkit import cuda
 from commkit.call import round_up
 from commkit.group.group import Group
 from commkit.memory.descriptors import share_descriptors
 from commkit.memory.window import Window
+
+if TYPE_CHECKING:
+    from cuda.bindings.driver import CUmemLocation
 
 _FABRIC_HANDLE_BYTES = 64
 
@@ -27,7 +30,7 @@ class VmmWindow(Window):
         kind = "FABRIC" if self._fabric else "POSIX_FILE_DESCRIPTOR"
         self._handle_type = getattr(kinds, f"CU_MEM_HANDLE_TYPE_{kind}")
         self._reservations, self._mappings = ExitStack(), ExitStack()
-        self._handle: Any = None
+        self._handle: object = None
         try:
             with cuda.context(group.device):
                 group.bootstrap.vote("reserving addresses", lambda: self._reserve_all(nbytes))
@@ -78,14 +81,14 @@ class VmmWindow(Window):
         self.suspend()
         self._reservations.close()
 
-    def _properties(self) -> Any:
+    def _properties(self) -> object:
         properties = self._driver.CUmemAllocationProp()
         properties.type = self._driver.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
         properties.requestedHandleTypes = self._handle_type
         self._locate(properties.location)
         return properties
 
-    def _locate(self, location: Any) -> None:
+    def _locate(self, location: "CUmemLocation") -> None:
         location.type = self._driver.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
         location.id = self._group.device.index
 
@@ -100,10 +103,10 @@ class VmmWindow(Window):
         undo.callback(cuda.call, "cuMemAddressFree", address, self.nbytes)
         return address
 
-    def _allocate(self, undo: ExitStack) -> Any:
+    def _allocate(self, undo: ExitStack) -> object:
         return _released_by(undo, cuda.call("cuMemCreate", self.nbytes, self._properties(), 0))
 
-    def _map(self, address: int, handle: Any, undo: ExitStack) -> None:
+    def _map(self, address: int, handle: object, undo: ExitStack) -> None:
         cuda.call("cuMemMap", address, self.nbytes, 0, handle, 0)
         undo.callback(cuda.call, "cuMemUnmap", address, self.nbytes)
         access = self._driver.CUmemAccessDesc()
@@ -111,12 +114,12 @@ class VmmWindow(Window):
         self._locate(access.location)
         cuda.call("cuMemSetAccess", address, self.nbytes, [access], 1)
 
-    def _share(self, ours: Any, undo: ExitStack) -> list[Any]:
+    def _share(self, ours: object, undo: ExitStack) -> list[object]:
         """Each rank's handle, or None where it offers none."""
         bootstrap = self._group.bootstrap
         with ExitStack() as descriptors:
 
-            def export() -> Any:
+            def export() -> str | int | None:
                 if ours is None:
                     return None
                 shared = cuda.call("cuMemExportToShareableHandle", ours, self._handle_type, 0)
@@ -129,10 +132,10 @@ class VmmWindow(Window):
             if self._fabric:
                 offers = [o and bytes.fromhex(o) for o in bootstrap.exchange("handles", exported)]
             else:
-                received = share_descriptors(self._group, exported, descriptors)
+                received = share_descriptors(self._group, exported, descriptors)  # type: ignore[arg-type]
                 offers = [None if descriptor < 0 else descriptor for descriptor in received]
 
-            def handle_of(rank: int, offer: Any) -> Any:
+            def handle_of(rank: int, offer: object) -> object:
                 if rank == self._group.rank or offer is None:
                     return ours if rank == self._group.rank else None
                 handle = cuda.call("cuMemImportFromShareableHandle", offer, self._handle_type)
@@ -142,10 +145,10 @@ class VmmWindow(Window):
                 "importing the peers' handles", lambda: [handle_of(*o) for o in enumerate(offers)]
             )
 
-    def _bind(self, address: int, memory: Any, undo: ExitStack) -> None:
+    def _bind(self, address: int, memory: object, undo: ExitStack) -> None:
         group, vote = self._group, self._group.bootstrap.vote
 
-        def create() -> Any:
+        def create() -> object:
             properties = self._driver.CUmulticastObjectProp()
             properties.numDevices, properties.size = group.size, self.nbytes
             properties.handleTypes = int(self._handle_type)
@@ -172,6 +175,6 @@ class VmmWindow(Window):
         vote("mapping the multicast object", lambda: self._map(address, shared, undo))
 
 
-def _released_by(undo: ExitStack, handle: Any) -> Any:
+def _released_by(undo: ExitStack, handle: object) -> object:
     undo.callback(cuda.call, "cuMemRelease", handle)
     return handle

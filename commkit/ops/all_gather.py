@@ -117,7 +117,7 @@ class AllGather(_Gather):
 
     def prepared(self, case: Case, ranks: int, fusions: Sequence[FusionParams]) -> list[Call]:
         """Of whole rows, and of each rank's columns."""
-        tokens, hidden = max(2, case.shape[0]), case.options["hidden"]
+        tokens, hidden = max(2, case.shape[0]), int(case.options["hidden"])
         shapes = (tokens, hidden), (tokens, max(1, hidden // ranks))
         cases = [replace(case, shape=shape, dim=dim) for shape in shapes for dim in (0, -1)]
         return [Problem(each, ranks, "meta").call for each in cases]

@@ -64,7 +64,7 @@ class AllReduce(PlainOp):
     def details(self, call: Call) -> tuple[object, ...]:
         return () if call.reduce_op == "SUM" else (getattr(ReduceOp, call.reduce_op),)
 
-    def key(self, x: Tensor, detail: Hashable, out: Tensor | None) -> Hashable:  # type: ignore[override]
+    def key(self, x: Tensor, detail: Hashable, out: Tensor | None) -> Hashable:
         if out is None:
             return x.shape, x.dtype, x.device, detail
         return super().key(x, detail, out), heap_holding(x, out)
@@ -110,7 +110,9 @@ class AllReduce(PlainOp):
     def setter(self, call: Call, kernel: Kernel, group: Group) -> Function:
         def set_direct(args: Structure, x: Tensor, out: Tensor) -> None:
             heap = group.find(Heap)
+            assert heap
             source, target = heap.locate(x.data_ptr()), heap.locate(out.data_ptr())
+            assert source is not None and target is not None
             args.inputs[:], args.outputs[:] = heap.on_every_rank(source), heap.on_every_rank(target)
             args.identity = hash((source, target, call.numel, FLOATS.index(call.dtype)))
 

@@ -79,11 +79,12 @@ class Op(ABC):
 
         return method
 
-    # The way of a call. Each op has its own `args`, so these four are typed by their results.
+    # The way of a call. Each op has its own `args`, so these five are typed by their results.
 
     key: Callable[..., Hashable]  # (*args): all that `describe` and `wrap` look at, and no tensor
     describe: Callable[..., Described]  # (place, *args): every check. It sends nothing.
     wrap: Callable[..., Function]  # (described, runner, rank, *args): from `args` to the result
+    summary: Callable[..., str]  # (call, *args): what COMMKIT_CHECK compares beside the call
     trace: Function  # (traced, place, *args): the result, from traced(*args), which lists tensors
 
     def results(self, run: Function, *args: object) -> list[Tensor]:
@@ -93,10 +94,6 @@ class Op(ABC):
     def in_group(self, call: Call, group: Group, *args: object) -> Call:
         """Adds what only the group knows."""
         return call
-
-    def summary(self, call: Call, *args: object) -> str:
-        """What COMMKIT_CHECK compares beside the call."""
-        return ""
 
     # How providers run it.
 

@@ -22,7 +22,7 @@ from commkit.ops.fused_steps import around
 from commkit.ops.plain import PlainOp, shard_tiling
 from commkit.ops.reduce_scatter import TOKEN_REDUCE_SCATTER
 
-_KEPT = {"keep_reduced": True, "weight_bias": 1.0}
+_KEPT: dict[str, float] = {"keep_reduced": True, "weight_bias": 1.0}
 
 
 def fused_all_reduce(
@@ -117,7 +117,7 @@ class FusedAllReduce(_WithResidual):
 
     def cases(self, ranks: int) -> list[Case]:
         case, shape = partial(Case, self.name), (ranks + 1, 256)
-        sharded = {"residual_reduce_scattered": True}
+        sharded: dict[str, float] = {"residual_reduce_scattered": True}
         return [
             case(shape),
             case(shape, residual=False),

@@ -80,7 +80,14 @@ class FusedOp(Op):
     gathers: ClassVar[bool] = False  # and here the input has
 
     def run(
-        self, x: Any, rank: int, group: Any, backend: Any, params: Any, early: Any, dim: int = -1
+        self,
+        x: Tensor | None,
+        rank: int,
+        group: dispatch.GroupLike,
+        backend: dispatch.BackendLike,
+        params: FusionParams | None,
+        early: bool | None,
+        dim: int = -1,
     ) -> Tensor | FusedOutput:
         early = early if early is None else check_flag("early_signal", early)
         if isinstance(params, FusionParams) and (_fusion_number(params) or params.moe is not None):
@@ -89,8 +96,8 @@ class FusedOp(Op):
         _check_rank(rank, place := dispatch.place(group))
         if params is not None:
             self.epilogue(params)
-        shape = tuple(check_tensor("tensor", x).shape)
-        op, detail = self.unfused(place, Question(shape, x.dtype, dim), early)
+        x = check_tensor("tensor", x)
+        op, detail = self.unfused(place, Question(tuple(x.shape), x.dtype, dim), early)
         return dispatch.run(op, group, backend, (x, detail, None))
 
     def unfused(
@@ -150,16 +157,16 @@ class FusedOp(Op):
 
     def key(
         self, x: Tensor | None, rank: int, params: FusionParams, early: bool | None
-    ) -> Hashable:  # type: ignore[override]
+    ) -> Hashable:
         return signature(x), rank, signature(params), early
 
     def describe(
-        self, place: Place, x: Any, rank: int, params: FusionParams, early: bool | None
-    ) -> Described:  # type: ignore[override]
+        self, place: Place, x: Tensor | None, rank: int, params: FusionParams, early: bool | None
+    ) -> Described:
         _check_rank(rank, place)
         epilogue = self.epilogue(params)
         if params.moe is None:
-            like, shape = check_tensor("tensor", x, dtypes=REAL_DTYPES), tuple(x.shape)
+            shape = tuple((like := check_tensor("tensor", x, dtypes=REAL_DTYPES)).shape)
         else:
             like, shape = params.moe.check()
             if x is not None:
@@ -197,11 +204,11 @@ class FusedOp(Op):
         described: Described,
         run: Runner,
         rank: int,
-        x: Any,
+        x: Tensor | None,
         _: int,
         params: FusionParams,
         early: object,
-    ) -> Function:  # type: ignore[override]
+    ) -> Function:
         counts, own_rows = described.call.counts, None
         if counts and params.add_in is not None and len(params.add_in) != counts[rank]:
             own_rows = slice(sum(counts[:rank]), sum(counts[: rank + 1]))
@@ -231,8 +238,14 @@ class FusedOp(Op):
         return as_given if fits and _as_runners_take(params, own_rows) is params else adapted
 
     def trace(
-        self, traced: Function, place: Place, x: Any, rank: int, params: FusionParams, early: object
-    ) -> FusedOutput:  # type: ignore[override]
+        self,
+        traced: Function,
+        place: Place,
+        x: Tensor | None,
+        rank: int,
+        params: FusionParams,
+        early: object,
+    ) -> FusedOutput:
         _check_rank(rank, place)
         names = self.epilogue(params).outputs(params)
         names += params.quant.outputs if params.quant is not None else ()
@@ -246,8 +259,7 @@ class FusedOp(Op):
         )
         return [getattr(out, name) for name in names]
 
-    def summary(self, call: Call, *args: Any) -> str:
-        p = args[2]
+    def summary(self, call: Call, x: object, rank: int, p: FusionParams, early: object) -> str:
         return f"{[call.rows, call.columns]}, {p.eps=}, {p.eps_2=}, {p.weight_bias=}".replace(
             "p.", ""
         )
@@ -270,12 +282,14 @@ class FusedOp(Op):
         )
         width = (*call.widths, call.columns)[0]
 
-        def set_fused(args: Structure, x: Tensor | None, params: Any, out: Any) -> None:
+        def set_fused(
+            args: Structure, x: Tensor | None, params: FusionParams, out: FusedOutput
+        ) -> None:
             args.input = 0 if x is None else x.data_ptr()
             epilogue.set_arguments(args, call, params, out)
-            if has_source:
+            if has_source and params.moe:
                 params.moe.set_arguments(args)
-            if quantises:
+            if quantises and params.quant:
                 params.quant.set_arguments(args, rows, width)
                 for name in params.quant.outputs:
                     setattr(args, name, getattr(out, name).data_ptr())
@@ -340,7 +354,8 @@ class FusedOp(Op):
         rows = problem.counts if self.gathers else (tokens,) * problem.ranks
         problem.inputs = [problem.addends((count, hidden)) for count in rows]
         base = replace(
-            FusionParams(FusionOp(min(EPILOGUES[self.name])), quant=case.quant), **case.options
+            FusionParams(FusionOp(min(EPILOGUES[self.name])), quant=case.quant),
+            **case.options,  # type: ignore[arg-type]
         )
         params = self.example(problem, base) if base.fusion_op else [base] * problem.ranks
         if case.moe:

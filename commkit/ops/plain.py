@@ -50,12 +50,12 @@ class PlainOp(Op):
     def out_shape(self, result: Shape, x: Tensor, out: object) -> Shape:
         return result
 
-    def key(self, x: Tensor, detail: Hashable, out: Tensor | None) -> Hashable:  # type: ignore[override]
+    def key(self, x: Tensor, detail: Hashable, out: Tensor | None) -> Hashable:
         if out is None:
             return x.shape, x.dtype, x.device, detail
         return x.shape, x.dtype, x.device, detail, out.shape, out.dtype, out.device, out.layout
 
-    def describe(self, place: Place, x: Tensor, detail: object, out: Tensor | None) -> Described:  # type: ignore[override]
+    def describe(self, place: Place, x: Tensor, detail: object, out: Tensor | None) -> Described:
         check_tensor("input" if self.output_first else "tensor", x)
         call, shape = self.call(place, tuple(x.shape), x.dtype, detail)
         if out is not None:
@@ -66,7 +66,7 @@ class PlainOp(Op):
         name, shape = "output" if self.output_first else "out", self.out_shape(result, x, out)
         return check_tensor(name, out, shape=shape, dtypes=(x.dtype,), device=x.device)
 
-    def wrap(self, described: Described, run: Runner, rank: int, *args: object) -> Function:  # type: ignore[override]
+    def wrap(self, described: Described, run: Runner, rank: int, *args: object) -> Function:
         new_result, in_place = (
             allocator(described.results["out"], described.device),
             self.works_in_place,
@@ -92,14 +92,14 @@ class PlainOp(Op):
 
     def trace(
         self, traced: Function, place: Place, x: Tensor, detail: object, out: Tensor | None
-    ) -> Tensor:  # type: ignore[override]
+    ) -> Tensor:
         (result,) = traced(x, detail, None)
         if out is None:
             return result
         return self._check_out(result.shape, x, out).copy_(result.view(out.shape))
 
-    def summary(self, call: Call, *args: Any) -> str:
-        shape = list(args[0].shape)
+    def summary(self, call: Call, x: Tensor, *_: object) -> str:
+        shape = list(x.shape)
         return f"{[call.rows, *shape[1:]] if self.takes_uneven_rows else shape}"
 
     def setter(self, call: Call, kernel: Kernel, group: Group) -> Function:

@@ -3,7 +3,6 @@
 from collections.abc import Hashable, Sequence
 from ctypes import Structure
 from functools import partial
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -48,10 +47,10 @@ def q_and_k(problem: Problem, qkv: Tensor) -> tuple[Tensor, Tensor]:
 class QkNorm(Op):
     adds = needs_rows = True
 
-    def key(self, *args: object) -> Hashable:  # type: ignore[override]
+    def key(self, *args: object) -> Hashable:
         return tuple(map(signature, args))
 
-    def describe(self, place: Place, q: Tensor, k: Tensor, *rest: Any) -> Described:  # type: ignore[override]
+    def describe(self, place: Place, q: Tensor, k: Tensor, *rest: Tensor) -> Described:
         check_tensor("q", q, shape="TQ", dtypes=REAL_DTYPES)
         like = partial(check_tensor, dtypes=(q.dtype,), device=q.device)
         like("k", k, shape=(q.shape[0], "K"))
@@ -63,7 +62,7 @@ class QkNorm(Op):
             call, q.device, {"q": Layout(q.shape, q.dtype), "k": Layout(k.shape, q.dtype)}
         )
 
-    def wrap(self, described: Described, run: Runner, *_: object) -> Function:  # type: ignore[override]
+    def wrap(self, described: Described, run: Runner, *_: object) -> Function:
         def in_place(q: Tensor, k: Tensor, q_weight: Tensor, k_weight: Tensor, eps: float) -> None:
             require_writable("q", q)
             require_writable("k", k)
@@ -80,11 +79,11 @@ class QkNorm(Op):
 
         return in_place
 
-    def trace(self, traced: Function, place: Place, *args: Any) -> None:  # type: ignore[override]
+    def trace(self, traced: Function, place: Place, *args: Tensor) -> None:
         for x, normed in zip(args, traced(*args)):  # noqa: B905
             x.copy_(normed)
 
-    def results(self, run: Function, *args: Any) -> list[Tensor]:
+    def results(self, run: Function, *args: Tensor) -> list[Tensor]:  # type: ignore[override]
         copies = [x.new_empty(x.shape).copy_(x) for x in args[:2]]
         run(*copies, *args[2:])
         return copies
@@ -126,12 +125,16 @@ class QkNorm(Op):
         return set_rows
 
     def compositions(self, call: Call) -> list[Composition]:
-        def measure(q: Tensor, k: Tensor, *rest: Any) -> None:
+        def measure(q: Tensor, k: Tensor, *rest: Tensor) -> None:
             rest[3].copy_(torch.cat([sum_of_squares(q), sum_of_squares(k)], 1))
 
-        def apply(q: Tensor, k: Tensor, *rest: Any) -> None:
+        def apply(q: Tensor, k: Tensor, *rest: Tensor) -> None:
             for x, weight, total in zip((q, k), rest, rest[3].split(1, 1), strict=False):
-                x.copy_(scale_rows(x, total.double() / (len(weight) * call.ranks), weight, rest[2]))
+                x.copy_(
+                    scale_rows(
+                        x, total.double() / (len(weight) * call.ranks), weight, float(rest[2])
+                    )
+                )
 
         def build(group: Group, all_reduce: Runner) -> Runner:
             first: Runner = launcher_of(group).local(call, "measure") or measure

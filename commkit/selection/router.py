@@ -120,7 +120,7 @@ class Router(Resource):
         return runner
 
     def expect(self, rows: int, elements: int) -> None:
-        """From now on, the first call of a kind prepares all its sizes up to these, on each rank."""
+        """From now on, the first call of a kind prepares all its sizes up to these a rank."""
         self._limits = rows, elements
 
     def prepare_like(self, calls: Iterable[Call]) -> None:

@@ -6,11 +6,11 @@ import json
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 from commkit.call import OPS, Call
 from commkit.config import did_you_mean, log
 from commkit.errors import ConfigError
+from commkit.group.bootstrap import Json
 from commkit.group.topology import Topology
 from commkit.kernels.compiler import publish
 from commkit.selection.registry import as_typed
@@ -18,7 +18,7 @@ from commkit.selection.registry import as_typed
 FORMAT, VERSION = "commkit-tuning", 1
 MAX_BYTES = 16 << 20
 
-Tables = dict[str, list[dict[str, Any]]]  # by topology, rows of op, backend, bytes and us
+Tables = dict[str, list[dict[str, Json]]]  # by topology, rows of op, backend, bytes and us
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,7 @@ def load(path: Path | None, topology: Topology, labels: Sequence[str] = ()) -> T
     return Timings({key: sorted(curve) for key, curve in curves.items()})
 
 
-def store(path: Path, topology: str, rows: list[dict[str, Any]]) -> None:
+def store(path: Path, topology: str, rows: list[dict[str, Json]]) -> None:
     """Replaces these ops' rows for this topology, and keeps all else that the file holds."""
     tables = read_tables(path) if path.exists() else {}
     measured = {row["op"] for row in rows}
@@ -86,7 +86,7 @@ def read_tables(path: Path) -> Tables:
         raise ConfigError(f"cannot use the tuning file {path}: {error}") from None
 
 
-def _checked(content: Any) -> Tables:
+def _checked(content: object) -> Tables:
     if not isinstance(content, dict) or content.get("format") != FORMAT:
         raise ValueError(f'it lacks "format": "{FORMAT}"; `commkit tune` writes such files')
     if content.get("version") != VERSION:
@@ -103,7 +103,7 @@ def _checked(content: Any) -> Tables:
     return tables
 
 
-def _fault_in(row: Any) -> str | None:
+def _fault_in(row: object) -> str | None:
     if not isinstance(row, dict):
         return "expected an object with op, backend, bytes and us"
     if as_typed(str(row.get("op"))) not in OPS:

@@ -11,7 +11,8 @@ import time
 import traceback
 from collections.abc import Callable, Mapping
 from multiprocessing.connection import Connection, wait
-from typing import Any, TypeVar
+from multiprocessing.process import BaseProcess
+from typing import TypeVar
 
 import torch
 import torch.distributed as dist
@@ -80,7 +81,7 @@ class Ranks:
             for pipe in self._pipes:
                 with contextlib.suppress(OSError):  # a dead rank shows when its reply is due
                     pipe.send_bytes(job)
-            return self._collect(timeout)
+            return self._collect(timeout)  # type: ignore[return-value]
         except BaseException:
             self.close()
             raise
@@ -107,7 +108,7 @@ class Ranks:
 
         context = multiprocessing.get_context("forkserver")
         context.set_forkserver_preload(["commkit.testing"])
-        processes: list[Any] = []
+        processes: list[BaseProcess] = []
         self._running.callback(_stop, processes, self._pipes)
         for rank in range(self.size):
             ours, theirs = context.Pipe()
@@ -118,8 +119,8 @@ class Ranks:
             theirs.close()
             self._pipes.append(ours)
 
-    def _collect(self, timeout: float) -> list[Any]:
-        replies: dict[int, tuple[bool, Any]] = {}
+    def _collect(self, timeout: float) -> list[object]:
+        replies: dict[int, tuple[bool, object]] = {}
         deadline = time.monotonic() + timeout
         while waiting := [pipe for rank, pipe in enumerate(self._pipes) if rank not in replies]:
             if not (ready := wait(waiting, max(0.0, deadline - time.monotonic()))):
@@ -141,7 +142,7 @@ class Ranks:
         return [replies[rank][1] for rank in range(self.size)]
 
 
-def _stop(processes: list[Any], pipes: list[Connection]) -> None:
+def _stop(processes: list[BaseProcess], pipes: list[Connection]) -> None:
     for pipe in pipes:
         pipe.close()
     deadline = time.monotonic() + 3.0

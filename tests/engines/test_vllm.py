@@ -241,7 +241,11 @@ def traced_layers():
             norm, residual = ir.fused_add_rms_norm(total, residual, weight, 1e-5)
             return residual, *quantise(norm, scale)
 
-        traced = make_fx(functools.partial(layer, quantise, bias, adds), select_decomp_table(), tracing_mode="symbolic")(*operands)
+        traced = make_fx(
+            functools.partial(layer, quantise, bias, adds),
+            select_decomp_table(),
+            tracing_mode="symbolic",
+        )(*operands)
         strides = [node.meta["val"].stride() for node in traced.graph.output_node().args[0]]
         assert fuse_all(traced.graph) == 1
         traced.recompile()

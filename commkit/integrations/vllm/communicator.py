@@ -115,10 +115,10 @@ class CommkitCommunicator(CudaCommunicator):
         return rows.movedim(0, dim).contiguous()
 
     def custom_all_gather(self, input_: Tensor) -> Tensor | None:
-        return self._group and self.all_gather(input_, 0)
+        return self.all_gather(input_, 0) if self._group else None
 
     def custom_reduce_scatter(self, input_: Tensor) -> Tensor | None:
-        return self._group and self.reduce_scatter(input_, 0)
+        return self.reduce_scatter(input_, 0) if self._group else None
 
     def suspend(self) -> None:
         super().suspend()

@@ -115,7 +115,5 @@ def _as_kernel(call: Node) -> Quant | None:
 
 def quantiser_after(norm: Node) -> Quant | None:
     calls = (u for u in users(norm) if u.target is torch.ops.higher_order.auto_functionalized)
-    found = (
-        _as_kernel(u) for u in calls if "input" in u.kwargs and origin(u.kwargs["input"]) is norm
-    )  # type: ignore[arg-type]
+    found = (_as_kernel(u) for u in calls if origin(u.kwargs.get("input", u)) is norm)  # type: ignore[arg-type]
     return next(filter(None, found), None) or _as_torch_ops(norm)

@@ -17,7 +17,7 @@ _NORMS = torch.ops.vllm_ir.rms_norm.default, torch.ops.vllm_ir.fused_add_rms_nor
 
 def _arguments(node: Node) -> dict[str, object]:
     names = (argument.name for argument in node.target._schema.arguments)  # type: ignore[union-attr]
-    return dict(zip(names, node.args, strict=False)) | node.kwargs
+    return {**dict(zip(names, node.args, strict=False)), **node.kwargs}
 
 
 def _fuse(graph: Graph, total: Node, norm: Node) -> bool:
@@ -50,7 +50,7 @@ def _fuse(graph: Graph, total: Node, norm: Node) -> bool:
         arguments = (*inputs, *numbers, " ".join(names), group)
         node = graph.call_function(fused_op.OP, arguments)  # type: ignore[arg-type]
         with value(total).fake_mode:  # type: ignore[attr-defined]
-            node.meta["val"] = fused_op.OP(*torch.fx.map_arg(arguments, value))  # type: ignore[arg-type]
+            node.meta["val"] = fused_op.OP(*torch.fx.map_arg(arguments, value))
         return node
 
     def move_users(node: Node, targets: dict[str, Node]) -> dict[str, Node]:
