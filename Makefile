@@ -25,7 +25,7 @@ test-engines:
 	.venv-engines/bin/pip install -q --no-deps $(ENGINES)
 	.venv-engines/bin/python -m pytest tests/engines
 
-.venv/.installed: pyproject.toml
+.venv/.installed: pyproject.toml setup.py $(wildcard csrc/shm/*)
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install -q "torch$(TORCH)" -e .
 	touch $@

@@ -18,6 +18,7 @@ from commkit.fusions.sources import MoeFinalize, MoeReduce
 from commkit.group.group import Group
 from commkit.inspection import available_backends, explain
 from commkit.lifetime import (
+    barrier,
     empty,
     memory_usage,
     prepare,
@@ -32,6 +33,8 @@ from commkit.ops.all_reduce import all_reduce
 from commkit.ops.all_to_all import all_to_all_single
 from commkit.ops.broadcast import broadcast
 from commkit.ops.fused import fused_all_gather, fused_all_reduce, fused_reduce_scatter
+from commkit.ops.gather import gather
+from commkit.ops.point_to_point import recv, send
 from commkit.ops.qk_norm import fused_parallel_qknorm
 from commkit.ops.reduce_scatter import reduce_scatter, token_reduce_scatter
 from commkit.version import __version__
@@ -62,6 +65,7 @@ __all__ = [
     "all_reduce",
     "all_to_all_single",
     "available_backends",
+    "barrier",
     "broadcast",
     "empty",
     "explain",
@@ -69,13 +73,16 @@ __all__ = [
     "fused_all_reduce",
     "fused_parallel_qknorm",
     "fused_reduce_scatter",
+    "gather",
     "get_global_backend",
     "memory_usage",
     "prepare",
+    "recv",
     "reduce_scatter",
     "reference",
     "register_backend",
     "resume",
+    "send",
     "shutdown",
     "suspend",
     "synchronize",

@@ -75,7 +75,8 @@ class Call(NamedTuple):
     reduce_op: str = "SUM"
     fusion: Fusion | None = None
     direct: bool = False  # the tensors come from commkit.empty
-    # No route or kernel depends on these two.
+    # No route or kernel depends on the rest, except on whether there are splits.
+    splits: tuple[Shape, Shape] | tuple[()] = ()  # the rows that this rank sends and receives
     detail: int = 0  # the op's own argument, such as a dimension or a root
     early_signal: bool | None = None
 
@@ -114,6 +115,11 @@ class Call(NamedTuple):
         """The elements that each rank owns."""
         return [count * self.columns for count in self.counts]
 
+    def trades(self) -> tuple[list[int], list[int]]:
+        """The elements that this rank sends to each and receives from each, in an all-to-all."""
+        sent, received = self.splits or (self.counts, self.counts)
+        return [n * self.columns for n in sent], [n * self.columns for n in received]
+
     def part(self, op: str, **changes: object) -> "Call":
         """A plain op on the same matrix, for a composition."""
         plain = Call(op, self.dtype, self.ranks, self.rows, self.columns, self.counts)
@@ -149,7 +155,11 @@ def _largest(call: Call, length: int, owners: int, ragged: bool) -> Call:
         length, columns = max(0, length * call.pack - ragged), 1
         run = call.run and length
     counts = (length,) * owners + (0,) * (call.ranks - owners) if call.counts else ()
-    return Call(call.op, call.dtype, call.ranks, length * owners, columns, counts, run, *call[7:11])
+    shape, splits = (
+        (length * owners, columns, counts, run),
+        call.splits and ((1,) * call.ranks,) * 2,
+    )
+    return Call(call.op, call.dtype, call.ranks, *shape, *call[7:11], splits)  # type: ignore[arg-type]
 
 
 @lru_cache(256)

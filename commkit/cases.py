@@ -41,6 +41,7 @@ class Problem:
 
     inputs: list[Tensor]  # by rank
     params: list[Any]  # by rank, what the op takes beside its input
+    backend: object = None  # of the current run
     in_place = False  # an op that writes to its input need not work on a copy
 
     def __init__(
@@ -104,6 +105,7 @@ class Problem:
 
     def run(self, rank: int, group: object = None, backend: object = None) -> object:
         """Through the public function."""
+        self.backend = backend
         return self.op.perform(self, rank, self.op.using(backend), group)
 
     def expected(self, rank: int) -> object:

@@ -85,6 +85,11 @@ def check_shape(shape: Sequence[int] | int) -> Shape:
     return sizes
 
 
+def check_root(name: str, rank: int, size: int) -> None:
+    if not 0 <= rank < size:
+        raise ValueError(f"{name} must be a rank within the group, below {size}, not {rank}")
+
+
 def check_dim(dim: int, shape: Shape) -> int:
     if not -len(shape) <= dim < len(shape):
         raise ValueError(f"dim must lie in [{-len(shape)}, {len(shape)}), not {dim}")

@@ -106,6 +106,13 @@ def synchronize(group: GroupLike = None) -> None:
             live.require_healthy()
 
 
+def barrier(group: GroupLike = None) -> None:
+    """Returns once all ranks have come. It waits on the host, and not for any device."""
+    with_group(
+        identify(group), torch.device("cpu"), lambda live: live.bootstrap.exchange("barrier")
+    )
+
+
 def suspend() -> None:
     """Frees commkit's device memory, and keeps its addresses. No op may run until `resume`."""
     for live in live_groups():

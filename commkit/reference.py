@@ -28,7 +28,9 @@ __all__ = [
     "fused_all_reduce",
     "fused_parallel_qknorm",
     "fused_reduce_scatter",
+    "gather",
     "quantise",
+    "recv",
     "reduce_scatter",
     "token_all_gather",
     "token_reduce_scatter",
@@ -79,16 +81,29 @@ def token_reduce_scatter(
     return list(all_reduce(inputs).split(list(scattered_num_tokens)))
 
 
-def reduce_scatter(inputs: Sequence[Tensor]) -> list[Tensor]:
-    return list(all_reduce(inputs).tensor_split(len(inputs)))
+def reduce_scatter(inputs: Sequence[Tensor], dim: int = 0) -> list[Tensor]:
+    return list(all_reduce(inputs).tensor_split(len(inputs), dim))
+
+
+def gather(inputs: Sequence[Tensor], dst: int, dim: int = -1) -> list[Tensor | None]:
+    return [all_gather(inputs, dim) if rank == dst else None for rank in range(len(inputs))]
+
+
+def recv(inputs: Sequence[Tensor], src: int) -> Tensor:
+    """What a rank gets whose peer `src` sends it its input."""
+    return inputs[src].clone()
 
 
 def broadcast(inputs: Sequence[Tensor], src: int) -> Tensor:
     return inputs[src].clone()
 
 
-def all_to_all_single(inputs: Sequence[Tensor]) -> list[Tensor]:
-    parts = [x.tensor_split(len(inputs)) for x in inputs]
+def all_to_all_single(
+    inputs: Sequence[Tensor], input_split_sizes: Sequence[Sequence[int]] | None = None
+) -> list[Tensor]:
+    """`input_split_sizes` has each rank's."""
+    sizes = input_split_sizes or [[len(x) // len(inputs)] * len(inputs) for x in inputs]
+    parts = [x.split(list(each)) for x, each in zip(inputs, sizes, strict=True)]
     return [torch.cat(received) for received in zip(*parts, strict=True)]
 
 

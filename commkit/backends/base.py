@@ -32,7 +32,8 @@ class CommBackend(ABC):
 
     def why_unsupported(self, call: Call, algorithm: str, group: Group) -> str | None:
         """None if the provider runs the call itself."""
-        return None if _defines(self, call.op) else f"it does not define {call.op}"
+        runs = _defines(self, call.op) and call.operation.fits(getattr(self, call.op), call)
+        return None if runs else f"it does not define {call.op}"
 
     def is_exact(self, call: Call, algorithm: str) -> bool:
         return not call.adds

@@ -67,11 +67,11 @@ def _all_gather(link: Communicator, call: Call, _: bool, x: Tensor, out: Tensor)
 
 
 def _all_to_all(link: Communicator, call: Call, _: bool, x: Tensor, out: Tensor) -> None:
-    _trade(link, x, out, call.sizes(), call.sizes())
+    _trade(link, x, out, *call.trades())
 
 
 def _broadcast(link: Communicator, call: Call, _: bool, x: Tensor, out: Tensor) -> None:
-    if link.group.rank == call.detail:
+    if link.group.rank == call.detail and out.data_ptr() != x.data_ptr():
         as_bytes(out).copy_(as_bytes(x))
     dist.broadcast(as_bytes(out), group=link.peers, group_src=call.detail)
 

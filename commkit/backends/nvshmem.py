@@ -105,6 +105,8 @@ class NvshmemBackend(WindowedBackend):
     def why_unsupported(self, call: Call, algorithm: str, group: Group) -> str | None:
         if algorithm != "native":
             return _why_native_only(group) or super().why_unsupported(call, algorithm, group)
+        if call.splits:
+            return "NVSHMEM's all-to-all is even"
         return BuiltIn.why_unsupported(self, call, algorithm, group) or why_no_float_sum(call)
 
     def is_exact(self, call: Call, algorithm: str) -> bool:

@@ -75,13 +75,12 @@ def _route(
             routes[key] = _Route(live, route)
         return route
 
-    return with_group(member, described.device, bind)
+    return with_group(op.member(member, *args), described.device, bind)
 
 
 def _compare_calls(group: Group, call: Call, summary: str, label: str) -> None:
     details = {
         "op": call.reduce_op != "SUM" and call.reduce_op,
-        "argument": call.detail,
         "counts": not call.is_even and list(call.counts),
         "widths": call.widths,
         "fusion": call.fusion,

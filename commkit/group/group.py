@@ -22,6 +22,7 @@ from commkit.group.watchdog import Watchdog
 from commkit.version import __version__
 
 ABORT_STATUS = 70
+_LINK_WORKSPACE_MB = 48  # channels for 150 blocks
 _TELLING_SECONDS = 30.0  # for a rank that cannot read its own COMMKIT_TIMEOUT
 R = TypeVar("R", bound=Resource)
 
@@ -49,6 +50,7 @@ class Group(Resource):
         self.size = len(ranks)
         self.failure: CommError | None = None
         self.suspended = False
+        self.is_link = False
         self.in_use = False  # the caller may hold graphs or tensors that point into it
         self.watchdog = Watchdog(f"commkit watchdog of {name}")
         self._owner = os.getpid()
@@ -79,6 +81,17 @@ class Group(Resource):
         Its first use is collective.
         """
         return (GlooCommunicator if why_no_nccl(self) else NcclCommunicator).of(self).peers
+
+    def become_a_link(self) -> None:
+        """A rank may have many links, and what the user prefers may not exist on two ranks."""
+        config, self.is_link = self.config, True
+        preferences = {
+            name: (*listed, "auto") for name, listed in config.preferences.items() if listed
+        }
+        workspace_mb = min(config.workspace_mb, _LINK_WORKSPACE_MB)
+        self.config = dataclasses.replace(
+            config, preferences=preferences, tuning_file=None, workspace_mb=workspace_mb
+        )
 
     def agree(
         self,

@@ -28,10 +28,19 @@ class Membership(NamedTuple):
     place: Place
     ranks: tuple[int, ...]  # global ones, or 0 to W - 1 for a ProcessGroup that has none
     owner: dist.ProcessGroup | Group  # whose store it meets on, and whose end it shares
+    pair: tuple[int, ...] = ()  # for a link, its sender and its receiver within the group
+
+    def link(self, sender: int, receiver: int) -> "Membership":
+        """A group of two of the members, which they alone set up."""
+        place, ranks = Place(int(self.place.rank == receiver), 2), self.ranks
+        return Membership(
+            self.identity, place, (ranks[sender], ranks[receiver]), self.owner, (sender, receiver)
+        )
 
 
+_Key = tuple[object, str, int, tuple[int, ...]]  # identity, device type, the owner's id, and pair
 world_tag = ""  # changes when a ProcessGroup is destroyed, for compiled graphs to guard on
-_groups: dict[tuple[object, str, int], Group] = {}  # in order of set-up, which all members share
+_groups: dict[_Key, Group] = {}  # in order of set-up, which all members share
 _watched: set[int] = set()  # the ids of ProcessGroups
 _orphans: list[Group] = []  # their ProcessGroup is gone, and they wait for a safe moment to close
 _inherited: list[Group] = []  # never dropped: a destructor would wait for the parent's threads
@@ -73,13 +82,13 @@ def identify(group: GroupLike) -> Membership:
 
 def join(member: Membership, device: torch.device) -> Group:
     """The group for tensors on `device`; collective the first time."""
-    owner, key = member.owner, (member.identity, device.type, id(member.owner))
+    owner, key = member.owner, (member.identity, device.type, id(member.owner), member.pair)
     if (group := _groups.get(key)) is None:
         if device.type not in ("cpu", "cuda"):
             raise ValueError(f"tensor must be on the CPU or a CUDA device, not on {device}")
         if _abandoned:
             raise CommError("commkit has closed, as the process is exiting")
-        if isinstance(owner, Group) and owner.device == device:
+        if isinstance(owner, Group) and owner.device == device and not member.pair:
             return owner
         _close_orphans()
         store: dist.Store
@@ -89,7 +98,12 @@ def join(member: Membership, device: torch.device) -> Group:
             _watch(owner)
             kind = "group" if isinstance(member.identity, tuple) else "process group"
             store, name = owner.get_group_store(), f"{kind} {member.ranks}"
+        if member.pair:  # tuples of ranks share the world's store, so the name tells them apart
+            within = member.identity if isinstance(member.identity, tuple) else "its group"
+            name = f"link {member.ranks} of {within}"
         group = _groups[key] = Group(store, name, member.place.rank, member.ranks, device)
+        if member.pair:
+            group.become_a_link()
     if group.device != device:
         raise ValueError(f"tensor is on {device}, but {group.name} was set up on {group.device}")
     return group
@@ -132,7 +146,7 @@ def close_groups(group: GroupLike = None) -> None:
     _close([key for key, live in _groups.items() if live in chosen])
 
 
-def _close(keys: list[tuple[object, str, int]]) -> None:
+def _close(keys: list[_Key]) -> None:
     """Last first. One that fails to close does not keep the others open."""
     with contextlib.ExitStack() as closing:
         for key in keys:

@@ -61,6 +61,7 @@ class Kernel:
     boxes: int
     staged: bool = False  # it uses the staging pool, and no mailboxes
     ragged: bool = False
+    fixed_grid: bool = False  # ranks do not know each other's sizes, so all launch every block
 
     @cached_property
     def entry(self) -> str:

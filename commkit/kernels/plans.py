@@ -83,17 +83,24 @@ class Plan:
         tiling = self.kernel.tiling
         columns, sizes = call.operation.extent(call, self.kernel)
         args.rows, args.columns = rows, _ = ceil_div(max(sizes), columns), columns
-        edges, end = [], 0
-        for size in sizes:
-            edges += [end, end + size, end // columns]
-            end += size
-        own = args.rank % len(sizes) * 3
-        struct.pack_into(f"{len(edges)}Q", args.shard, 0, *edges[own:], *edges[:own])
-        blocks = blocks_for(rows, self.most_blocks) * tiling.cluster
+        edges = ring_order(sizes, columns, args.rank)
+        struct.pack_into(f"{len(edges)}Q", args.shard, 0, *edges)
+        most = self.most_blocks
+        blocks = most if self.kernel.fixed_grid else blocks_for(rows, most) * tiling.cluster
         if self.hardware.signals_early if call.early_signal is None else call.early_signal:
             is_small = blocks * tiling.threads <= self.hardware.sms * _EARLY_THREADS_PER_SM
             args.signals_early = tiling.one_row and is_small
         return blocks
+
+
+def ring_order(sizes: list[int], columns: int, rank: int) -> list[int]:
+    """The fields of each Shard, starting with this rank's."""
+    edges, end = [], 0
+    for size in sizes:
+        edges += [end, end + size, end // columns]
+        end += size
+    own = rank % len(sizes) * 3
+    return edges[own:] + edges[:own]
 
 
 def why_no_float_sum(call: Call) -> str | None:

@@ -92,6 +92,9 @@ class AllGather(_Gather):
     def details(self, call: Call) -> tuple[object, ...]:
         return (call.detail,)
 
+    def summary(self, call: Call, x: Tensor, *_: object) -> str:
+        return f"{list(x.shape)}, dim={call.detail}"
+
     def extent(self, call: Call, kernel: Kernel) -> tuple[int, list[int]]:
         columns, sizes = super().extent(call, kernel)
         return columns, [sizes[0] // call.ranks] if call.run else sizes

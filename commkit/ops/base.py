@@ -15,6 +15,7 @@ from commkit.cases import Case, Problem, require_same_bits
 from commkit.errors import UnsupportedError
 from commkit.fusions.params import FusionParams
 from commkit.group.group import Group
+from commkit.group.membership import Membership
 from commkit.kernels.kernel import Kernel
 from commkit.kernels.plans import Target
 
@@ -61,6 +62,7 @@ class Op(ABC):
     adds: ClassVar[bool]  # so the order of the ranks shows in the result
     needs_rows: ClassVar[bool] = False  # or else a kernel may cut the data as it likes
     takes_uneven_rows: ClassVar[bool] = False
+    provided: ClassVar[bool] = True  # a provider's method of this name is called
 
     def __init__(self, function: Function) -> None:
         self.function, self.name = function, function.__name__
@@ -90,6 +92,10 @@ class Op(ABC):
     def results(self, run: Function, *args: object) -> list[Tensor]:
         """What a graph's node returns. It may not write to `args`."""
         return [run(*args)]
+
+    def member(self, member: Membership, *args: object) -> Membership:
+        """The group on which the call runs."""
+        return member
 
     def in_group(self, call: Call, group: Group, *args: object) -> Call:
         """Adds what only the group knows."""
@@ -122,6 +128,10 @@ class Op(ABC):
     def compositions(self, call: Call) -> list[Composition]:
         """For a provider that cannot run the call itself, in order of preference."""
         return []
+
+    def fits(self, method: Function, call: Call) -> bool:
+        """Whether a provider's method of this name takes the call."""
+        return self.provided
 
     @abstractmethod
     def through(self, method: Function, call: Call, group: Group) -> Runner:

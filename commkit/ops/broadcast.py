@@ -10,7 +10,7 @@ from torch import Tensor
 from commkit import reference
 from commkit.call import PACKET_BYTES, Call, Header, Place, Runner, Shape, ceil_div
 from commkit.cases import Case, Problem
-from commkit.checks import whole_number
+from commkit.checks import check_root, whole_number
 from commkit.dispatch import BackendLike, GroupLike, run
 from commkit.group.group import Group
 from commkit.kernels import plans, tilings
@@ -28,15 +28,14 @@ def broadcast(
     out: Tensor | None = None,
 ) -> Tensor:
     """The tensor of rank `src` of the group. On the others, `tensor` gives the shape and dtype."""
-    return run(_BROADCAST, group, backend, (tensor, whole_number("src", src), out))
+    return run(BROADCAST, group, backend, (tensor, whole_number("src", src), out))
 
 
 class Broadcast(plain.PlainOp):
     adds, works_in_place = False, True
 
     def call(self, place: Place, shape: Shape, dtype: torch.dtype, src: int) -> tuple[Call, Shape]:
-        if not 0 <= src < place.size:
-            raise ValueError(f"src must be a rank within the group, below {place.size}, not {src}")
+        check_root("src", src, place.size)
         matrix = math.prod(shape[:-1]), shape[-1] if shape else 1
         return Call(self.name, dtype, place.size, *matrix, detail=src), shape
 
@@ -47,6 +46,9 @@ class Broadcast(plain.PlainOp):
         self, method: Function, group: object, call: Call, x: Tensor, **out: Tensor
     ) -> Tensor:
         return method(x, call.detail, group, **out)
+
+    def summary(self, call: Call, x: Tensor, *_: object) -> str:
+        return f"{list(x.shape)}, src={call.detail}"
 
     def traffic(self, call: Call) -> Traffic:
         return Traffic(1, call.nbytes * (call.ranks - 1), fans_out=True)
@@ -88,4 +90,4 @@ class Broadcast(plain.PlainOp):
         return lambda: dist.broadcast(whole, call.detail, peers)
 
 
-_BROADCAST = Broadcast(broadcast)
+BROADCAST = Broadcast(broadcast)

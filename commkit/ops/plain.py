@@ -140,7 +140,7 @@ class PlainOp(Op):
     def perform(self, problem: Problem, rank: int, method: Function, group: object) -> object:
         x, shape = problem.inputs[rank], problem.results[rank]["out"].shape
         out = {"out": x.new_empty(shape)} if self.output_first else {}
-        return self.invoke(method, group, problem.call, x, **out)
+        return self.invoke(method, group, problem.calls[rank], x, **out)
 
 
 def uneven_cases(op: str, ranks: int) -> list[Case]:

@@ -20,8 +20,8 @@ from commkit.call import (
     split_evenly,
 )
 from commkit.cases import Case, Problem
-from commkit.checks import check_counts, row_counts
-from commkit.dispatch import BackendLike, GroupLike, run
+from commkit.checks import check_counts, check_dim, check_tensor, row_counts, whole_number
+from commkit.dispatch import BackendLike, GroupLike, place, run
 from commkit.group.group import Group
 from commkit.kernels import plans
 from commkit.kernels.kernel import Kernel
@@ -35,10 +35,20 @@ def reduce_scatter(
     group: GroupLike = None,
     backend: BackendLike = None,
     *,
+    dim: int = 0,
     out: Tensor | None = None,
 ) -> Tensor:
-    """This rank's equal part, along dimension 0, of the sum."""
-    return run(_REDUCE_SCATTER, group, backend, (tensor, None, out))
+    """This rank's equal part, along `dim`, of the sum. Another dimension than 0 costs two copies."""
+    if type(dim) is int and not dim:
+        return run(_REDUCE_SCATTER, group, backend, (tensor, None, out))
+    dim = check_dim(whole_number("dim", dim), tuple(check_tensor("tensor", tensor).shape))
+    shape = list(tensor.shape)
+    shape[dim] = plain.equal_parts("tensor", shape[dim], dim, place(group).size)
+    if out is not None:
+        check_tensor("out", out, shape=tuple(shape), dtypes=(tensor.dtype,), device=tensor.device)
+    target = None if out is None else out.movedim(dim, 0)
+    rows = run(_REDUCE_SCATTER, group, backend, (tensor.movedim(dim, 0), None, target))
+    return rows.movedim(0, dim).contiguous() if out is None else out
 
 
 def token_reduce_scatter(
@@ -90,6 +100,12 @@ class ReduceScatter(_Scatter):
     def call(self, place: Place, shape: Shape, dtype: torch.dtype, _: object) -> tuple[Call, Shape]:
         rows = plain.equal_parts("tensor", plain.rows_of("tensor", shape), 0, place.size)
         return super().call(place, shape, dtype, (rows,) * place.size)
+
+    def explained(self, place: Place, question: Question) -> Call:
+        shape = list(question.shape)
+        if question.dim:
+            shape.insert(0, shape.pop(check_dim(question.dim, question.shape)))
+        return super().explained(place, question._replace(shape=tuple(shape)))
 
     def compositions(self, call: Call) -> list[Composition]:
         return [plain.same_as(call.part(TOKEN_REDUCE_SCATTER.name))]

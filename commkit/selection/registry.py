@@ -13,6 +13,7 @@ ENTRY_POINTS = "commkit.backends"
 # A tie in the cost model goes to the earlier one.
 _BUILT_IN = (
     "backends.local:LocalBackend",
+    "backends.shm:ShmBackend",
     "backends.ipc:IpcBackend",
     "backends.mnnvl:MnnvlBackend",
     "backends.triton_rsag:TritonRsagBackend",

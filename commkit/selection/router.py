@@ -20,6 +20,7 @@ from commkit.selection.choice import Explanation, Option
 from commkit.selection.recipes import Recipe
 
 BackendLike = str | CommBackend | None
+_LINK_LIMITS = 1, 1 << 28  # no `prepare` knows the links. Beyond this size no kernel changes.
 _FALLBACKS = ("local", "nccl", "gloo")
 
 
@@ -58,7 +59,7 @@ class Router(Resource):
         self._providers = dict(registry.providers())
         self._ready: set[object] = set()  # providers that are set up, and tests that they passed
         self._rankings: dict[object, list[Option]] = {}  # by size class and backend argument
-        self._limits: tuple[int, int] | None = None
+        self._limits = _LINK_LIMITS if group.is_link and group.topology.on_gpu else None
         self._prepared: set[Call] = set()
         self._registered, self._has_lost_one = len(self._providers), False
         self._timings, error = tuning.Timings(), None

@@ -1,7 +1,7 @@
 // Shard j of the input goes to rank j, and shard j of the output comes from it.
 #pragma once
 #include "core/kernel.cuh"
-#include "protocol/shards.cuh"
+#include "protocol/trade.cuh"
 
 namespace commkit {
 
@@ -18,18 +18,7 @@ KERNEL(Arguments args) {
   Channel channel(args.team);
   begin_kernel(args.team);
   FOR_EACH_ROW(index, args.matrix) {
-    Packets own;
-    scatter(
-        channel, args.matrix, index,
-        [&](const Tile& tile, Packets& x) { tile.read(args.input, x); },
-        [&](int j, const Tile& tile, const Packets& x) {
-          UNROLL for (int v = 0; v < kPackets; ++v) {
-            if (j == 0) own[v] = x[v];
-            else send_bits(channel, j, channel.team.rank * kPackets + v, x[v], tile.has(v));
-          }
-        });
-    collect<false, true>(channel, args.matrix, index, 0, own,
-                         [&](int, const Tile& tile, Packets& x) { tile.write(args.output, x); });
+    trade_row(channel, args.input, args.output, args.matrix, args.matrix, index);
   }
   end_kernel(channel);
 }

@@ -29,7 +29,7 @@ KERNEL(Arguments args) {
     receive_bits(
         channel, x, [](int v) { return v; },
         [&](int v) { return (kHearsItself || !is_root) && tile.has(v); });
-    tile.write(args.output, x);
+    if (!is_root || args.output != args.input) tile.write(args.output, x);
   }
   end_kernel(channel);
 }

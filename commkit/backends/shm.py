@@ -1,0 +1,115 @@
+"""CPU tensors among the ranks of one host, through shared memory."""
+
+from collections.abc import Callable
+from typing import ClassVar
+
+from torch import Tensor
+
+from commkit.backends.base import BuiltIn
+from commkit.backends.self_test import check_known_answer, known_call
+from commkit.call import FLOATS, NO_QUANTISER, NO_SOURCE, Call, Runner
+from commkit.dense import address
+from commkit.fusions.params import FusedOutput, FusionParams
+from commkit.group.group import Group
+from commkit.memory.shared import MAX_RANKS, Kind, SharedMemory, why_no_core
+from commkit.numerics import reduce_in_order
+
+_BASE_US, _BYTES_PER_US = 8.0, 4e3  # measured with two ranks on a 2 GHz Xeon
+
+
+def _plain(memory: SharedMemory, call: Call, kind: Kind, elements: list[int]) -> Runner:
+    run = memory.bind(call, kind, [count * call.dtype.itemsize for count in elements])
+    return lambda x, out: run(x.data_ptr(), out.data_ptr())
+
+
+def _in_torch(move: Runner, call: Call, elements: int) -> Runner:
+    """For a reduction that the core has no arithmetic for."""
+
+    def run(x: Tensor, out: Tensor) -> None:
+        move(x, terms := x.new_empty((call.ranks, elements)))
+        out.view(-1).copy_(reduce_in_order(terms.unbind(), call.reduce_op))
+
+    return run
+
+
+def _is_float_sum(call: Call) -> bool:
+    return call.reduce_op == "SUM" and call.dtype in FLOATS
+
+
+def _all_reduce(memory: SharedMemory, call: Call, rank: int) -> Runner:
+    if _is_float_sum(call):
+        return _plain(memory, call, Kind.ALL_REDUCE, [call.numel])
+    gather = _plain(memory, call, Kind.ALL_GATHER, [call.numel] * call.ranks)
+    return _in_torch(gather, call, call.numel)
+
+
+def _reduce_scatter(memory: SharedMemory, call: Call, rank: int) -> Runner:
+    sizes = call.sizes()
+    if _is_float_sum(call):
+        return _plain(memory, call, Kind.REDUCE_SCATTER, sizes)
+    trade = _plain(memory, call, Kind.ALL_TO_ALL, sizes + [sizes[rank]] * call.ranks)
+    return _in_torch(trade, call, sizes[rank])
+
+
+def _all_gather(memory: SharedMemory, call: Call, rank: int) -> Runner:
+    return _plain(memory, call, Kind.ALL_GATHER, call.sizes())
+
+
+def _broadcast(memory: SharedMemory, call: Call, rank: int) -> Runner:
+    sizes = [call.numel * (each == call.detail) for each in range(call.ranks)]
+    return _plain(memory, call, Kind.ALL_GATHER, sizes)
+
+
+def _all_to_all(memory: SharedMemory, call: Call, rank: int) -> Runner:
+    sent, received = call.trades()
+    return _plain(memory, call, Kind.ALL_TO_ALL, sent + received)
+
+
+def _norm(memory: SharedMemory, call: Call, rank: int) -> Runner:
+    run = memory.bind(call, Kind.ALL_REDUCE_NORM, [call.nbytes, call.columns])
+
+    def fused(x: Tensor, p: FusionParams, out: FusedOutput) -> None:
+        tensors = x, out.reduced, p.residual, p.add_in, p.norm_weight, out.residual, out.norm
+        run(*map(address, tensors), p.eps, p.weight_bias)
+
+    return fused
+
+
+class ShmBackend(BuiltIn):
+    name = "shm"
+    natives: ClassVar[dict[str, Callable[[SharedMemory, Call, int], Runner]]] = {
+        "all_reduce": _all_reduce,
+        "token_reduce_scatter": _reduce_scatter,
+        "token_all_gather": _all_gather,
+        "broadcast": _broadcast,
+        "all_to_all_single": _all_to_all,
+        "fused_all_reduce": _norm,
+    }
+
+    def why_unavailable(self, group: Group) -> str | None:
+        topology = group.topology
+        if topology.on_gpu:
+            return "it serves CPU tensors"
+        if len(topology.hosts) > 1:
+            return f"it works within one host, and the group spans {len(topology.hosts)}"
+        if not 2 <= group.size <= MAX_RANKS:
+            return f"it takes 2 to {MAX_RANKS} ranks, not {group.size}"
+        return why_no_core()
+
+    def why_unsupported(self, call: Call, algorithm: str, group: Group) -> str | None:
+        if fusion := call.fusion:
+            parts = fusion.source, fusion.epilogue.name, fusion.quantiser, fusion.sharded
+            if parts != (NO_SOURCE, "rms_norm", NO_QUANTISER, False) or call.dtype not in FLOATS:
+                return "of the fusions it has only residual + RMSNorm"
+        return super().why_unsupported(call, algorithm, group)
+
+    def estimate_us(self, call: Call, algorithm: str, group: Group) -> float | None:
+        return _BASE_US + call.operation.traffic(call).sent / _BYTES_PER_US
+
+    def set_up(self, group: Group) -> None:
+        runner = self.bind(known_call(group.size), "default", group)
+        check_known_answer(group, lambda: [runner])
+
+    def bind(self, call: Call, algorithm: str, group: Group) -> Runner:
+        memory = group.resource(SharedMemory, lambda: SharedMemory(group))
+        return self.natives[call.op](memory, call, group.rank)

@@ -1,0 +1,164 @@
+// Ranks of one host that take turns through shared memory.
+//
+// Each rank has two slots, used by alternate epochs. In an epoch a rank fills its slot, publishes
+// it, and waits until all have published. Publishing epoch e guarantees that the rank has read all
+// slots of e - 1, so a rank that has passed e may overwrite its slot of e - 1.
+#pragma once
+#include <fcntl.h>
+#include <linux/futex.h>
+#include <sched.h>
+#include <sys/syscall.h>
+#include <time.h>
+#include <unistd.h>
+
+#include <atomic>
+#include <climits>
+#include <cstdint>
+
+namespace commkit::shm {
+
+using u16 = uint16_t;
+using u32 = uint32_t;
+using u64 = uint64_t;
+
+constexpr int kMaxRanks = 64;  // one bit each in a word
+
+// How a call ended; commkit/memory/shared.py mirrors these.
+enum Status : int { kDone, kMismatch, kTimeout, kPeerLeft, kInterrupted, kOverlap, kPeerFailed };
+
+// One for each rank, at the start of the window. Only `sleepers` is written by other ranks.
+struct alignas(128) Control {
+  std::atomic<u32> epoch, sleepers;
+  u64 call[2], longest[2];  // published with each slot
+  alignas(64) std::atomic<u32> busy;
+  std::atomic<u32> failed;  // the Status with which it gave up
+  u64 missing;              // a bit for each rank that it then blamed
+};
+
+struct Team {
+  char* window;  // a Control for each rank, then two slots for each
+  u64 slot_bytes, rank, size;
+  int64_t descriptor;  // each living rank holds a lock on its own byte of this file
+  u64 spin_ns, timeout_ns;
+};
+
+inline u64 now_ns() {
+  timespec time;
+  clock_gettime(CLOCK_MONOTONIC, &time);
+  return time.tv_sec * u64{1000000000} + time.tv_nsec;
+}
+
+// One call on one rank.
+class Exchange {
+  static constexpr long kNapNs = 50000000;  // between looks at signals, the peers and the deadline
+
+  const Team& team_;
+  const u64 call_;
+  bool (*const is_interrupted_)();
+  Control& own_;
+  u32 epoch_ = 0;
+
+ public:
+  const u64 rank, size, slot_bytes;
+  Status status = kDone;
+
+  // `call` is a hash of all that the ranks must agree on.
+  Exchange(const Team& team, u64 call, bool (*is_interrupted)())
+      : team_(team), call_(call), is_interrupted_(is_interrupted), own_(control(team.rank)),
+        rank(team.rank), size(team.size), slot_bytes(team.slot_bytes) {
+    if (own_.busy.exchange(1, std::memory_order_acquire)) status = kOverlap;
+    else epoch_ = own_.epoch.load(std::memory_order_relaxed);
+  }
+  ~Exchange() {
+    if (status != kOverlap) own_.busy.store(0, std::memory_order_release);
+  }
+
+  char* outbox() const { return slot(rank, epoch_ + 1); }
+
+  // Valid from one `trade` to the next.
+  const char* inbox(u64 from) const { return slot(from, epoch_); }
+  u64 longest(u64 of) const { return control(of).longest[epoch_ % 2]; }
+
+  // Publishes the outbox and waits for all others. If this fails, `status` says why. After a
+  // mismatch, which all ranks see in the same epoch, the next call works.
+  bool trade(u64 longest = 0) {
+    ++epoch_;
+    own_.call[epoch_ % 2] = call_, own_.longest[epoch_ % 2] = longest;
+    // Sequentially consistent: either we see a sleeper, or it sees this epoch before it sleeps.
+    own_.epoch.store(epoch_);
+    if (own_.sleepers.load()) syscall(SYS_futex, &own_.epoch, FUTEX_WAKE, INT_MAX, 0, 0, 0);
+    u64 since = 0;
+    for (u64 peer = 0; peer < size; ++peer) {
+      if (!has_come(peer) && !await(peer, since)) return false;
+      if (control(peer).call[epoch_ % 2] != call_) status = kMismatch;
+    }
+    return status == kDone;
+  }
+
+  // For a fault that only this rank can see. Its peers learn of it when they next wait for it.
+  bool fail(Status cause, u64 missing) {
+    status = cause, own_.missing = missing;
+    own_.failed.store(cause, std::memory_order_release);
+    return false;
+  }
+
+ private:
+  Control& control(u64 of) const { return reinterpret_cast<Control*>(team_.window)[of]; }
+  char* slot(u64 of, u32 epoch) const {
+    return team_.window + size * sizeof(Control) + (2 * of + epoch % 2) * slot_bytes;
+  }
+
+  // Epochs wrap, and a peer is at most one behind or ahead.
+  bool has_come(u64 peer) const {
+    return control(peer).epoch.load(std::memory_order_acquire) != epoch_ - 1;
+  }
+
+  bool is_alive(u64 peer) const {
+    flock lock = {};
+    lock.l_type = F_WRLCK, lock.l_start = peer, lock.l_len = 1;
+    return fcntl(team_.descriptor, F_GETLK, &lock) != 0 || lock.l_type != F_UNLCK;
+  }
+
+  bool await(u64 peer, u64& since) {
+    if (!since) since = now_ns();
+    // Yielding costs little on a core of our own, and on a shared one it lets the peer run.
+    do {
+      for (int spins = 0; spins < 16; ++spins) {
+        if (has_come(peer)) return true;
+#if defined(__x86_64__)
+        __builtin_ia32_pause();
+#elif defined(__aarch64__)
+        asm volatile("yield");
+#endif
+      }
+      sched_yield();
+    } while (now_ns() - since < team_.spin_ns);
+
+    for (Control& theirs = control(peer);;) {
+      const timespec nap = {0, kNapNs};
+      ++theirs.sleepers;
+      syscall(SYS_futex, &theirs.epoch, FUTEX_WAIT, epoch_ - 1, &nap, 0, 0);
+      --theirs.sleepers;
+      if (has_come(peer)) return true;
+      if (!may_still_come(now_ns() - since > team_.timeout_ns)) return false;
+    }
+  }
+
+  // A peer may have published and then ended, so its epoch is read after its state.
+  bool may_still_come(bool is_overdue) {
+    if (is_interrupted_()) return fail(kInterrupted, 0);
+    u64 late = 0, dead = 0;
+    for (u64 peer = 0; peer < size; ++peer) {
+      const Control& theirs = control(peer);
+      const bool has_left = peer != rank && !is_alive(peer);
+      const bool has_failed = theirs.failed.load(std::memory_order_acquire);
+      if (has_come(peer)) continue;
+      if (has_failed) return fail(kPeerFailed, theirs.missing ? theirs.missing : u64{1} << peer);
+      late |= u64{1} << peer, dead |= u64{has_left} << peer;
+    }
+    if (dead) return fail(kPeerLeft, dead);
+    return !(is_overdue && late) || fail(kTimeout, late);
+  }
+};
+
+}  // namespace commkit::shm
