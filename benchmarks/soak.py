@@ -15,12 +15,12 @@ from torch import Tensor
 
 import commkit
 from commkit.cli.world import hardware, open_world, world_group
+from commkit.selection.registry import labels
 
 HIDDEN = 1032
 TOKENS = (1, 1, 2, 3, 5, 8, 17, 64, 300)
 GRAPHS, STEPS_PER_GRAPH, EAGER_STEPS = 6, 60, 4
-PROVIDERS = ("ipc", "mnnvl", "triton_rsag")
-ALGORITHMS = {"ipc": ("one_shot", "two_shot", "staged"), "mnnvl": ("one_shot", "two_shot")}
+PROVIDERS = ("ipc", "mnnvl", "triton_rsag", "shm")
 
 
 class Soak:
@@ -33,7 +33,9 @@ class Soak:
         self.group = group = world_group()
         names = [name for name in commkit.available_backends() if name in PROVIDERS]
         self.backends: list[str | None] = [None]
-        self.backends += [f"{n}:{a}" for n in names for a in ALGORITHMS.get(n, ("rsag",))]
+        self.backends += [
+            label for label in labels() if label.split(":")[0] in names and label != "ipc:direct"
+        ]
         self.shared, self.own = random.Random(0), random.Random(group.rank + 1)
         generator = torch.Generator(group.device).manual_seed(0)
         shape = (group.size, max(TOKENS) + 256, HIDDEN)

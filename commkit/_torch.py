@@ -8,6 +8,7 @@ from typing import TypeVar
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.autograd import profiler
 from torch.distributed import distributed_c10d as c10d
 
 F = TypeVar("F", bound=Callable[..., object])
@@ -40,16 +41,12 @@ def on_destroy(group: dist.ProcessGroup, callback: Callable[[], object]) -> None
     weakref.finalize(table[group], callback).atexit = False
 
 
-def process_group(
-    store: dist.Store, rank: int, size: int, kind: str, backend: object, *devices: str
-) -> dist.ProcessGroup:
-    """A group outside torch's registry: `new_group` would need every rank of the world."""
-    group = dist.ProcessGroup(store, rank, size)
+def add_backend(group: dist.ProcessGroup, kind: str, backend: object, *devices: str) -> None:
+    """For a group outside torch's registry: `new_group` would need every rank of the world."""
     backend_type = getattr(dist.ProcessGroup.BackendType, kind.upper())
     group._set_default_backend(backend_type)
     for device in devices:
         group._register_backend(torch.device(device), backend_type, backend)  # type: ignore[arg-type]
-    return group
 
 
 def nccl_options(timeout: object) -> "dist.ProcessGroupNCCL.Options":
@@ -67,6 +64,11 @@ def _cuda_only(module: object, name: str) -> Callable[..., int]:
 current_device = _cuda_only(torch._C, "_cuda_getDevice")
 current_stream = _cuda_only(torch._C, "_cuda_getCurrentRawStream")
 is_capturing = _cuda_only(torch._C, "_cuda_isCurrentStreamCapturing")
+
+
+def is_profiling() -> bool:
+    """A flag that torch keeps for this, since `record_function` costs microseconds when idle."""
+    return profiler._is_profiler_enabled
 
 
 def empty_on_current_gpu() -> Callable[..., Tensor]:

@@ -1,7 +1,8 @@
 """Tensors as runners want them. A local stride or alignment costs a copy, and nothing else."""
 
+import warnings
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 
 import torch
 from torch import Tensor
@@ -44,8 +45,16 @@ def require_writable(name: str, x: Tensor) -> None:
         raise ValueError(f"{name} was made in inference mode, and cannot be written outside it")
 
 
+@cache
+def _warn_of_gradients() -> None:
+    text = 'the results of commkit calls have no gradient; to train, use the backend "commkit"'
+    warnings.warn(text, stacklevel=2)
+
+
 def dense(x: Tensor) -> Tensor:
     if x.requires_grad:
+        if torch.is_grad_enabled():
+            _warn_of_gradients()
         x = x.detach()
     if is_dense(x):
         return x

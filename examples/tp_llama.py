@@ -4,6 +4,7 @@ python examples/tp_llama.py --ranks 3 --prompt "What is the capital of France?"
 """
 
 import argparse
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -100,8 +101,10 @@ def captured(step: Callable[[], Tensor]) -> Callable[[], Tensor]:
 
 
 @torch.no_grad()
-def generate(checkpoint: str, prompt: list[int], count: int, dtype: torch.dtype) -> list[int]:
-    """Greedy tokens. Runs on every rank."""
+def generate(
+    checkpoint: str, prompt: list[int], count: int, dtype: torch.dtype
+) -> tuple[list[int], float]:
+    """Greedy tokens, and how many were decoded a second. Runs on every rank."""
     from transformers import AutoModelForCausalLM, logging
 
     logging.disable_progress_bar()
@@ -119,12 +122,13 @@ def generate(checkpoint: str, prompt: list[int], count: int, dtype: torch.dtype)
         return model(token, position)
 
     decode = captured(step) if device == "cuda" else step
+    start = time.perf_counter()
     while len(tokens) < count and tokens[-1] not in stops:
         token.copy_(decode().argmax(-1, keepdim=True))
         position += 1
         tokens.append(int(token))
     commkit.synchronize()
-    return tokens
+    return tokens, (len(tokens) - 1) / (time.perf_counter() - start)
 
 
 def main() -> None:
@@ -137,6 +141,7 @@ def main() -> None:
     parser.add_argument("--ranks", type=int, default=3, help="must divide the model's KV heads")
     parser.add_argument("--prompt", default="What is the capital of France?")
     parser.add_argument("--tokens", type=int, default=40)
+    parser.add_argument("--backend", default="auto", help="a provider, such as gloo")
     args = parser.parse_args()
 
     tokenizer = AutoTokenizer.from_pretrained(args.model)
@@ -144,12 +149,11 @@ def main() -> None:
     if tokenizer.chat_template:
         chat = [{"role": "user", "content": args.prompt}]
         prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=True)
-    with Ranks(args.ranks) as ranks:
+    with Ranks(args.ranks, env={"COMMKIT_BACKEND": args.backend}) as ranks:
         dtype = torch.bfloat16 if ranks.device == "cuda" else torch.float32
         job = (args.model, prompt["input_ids"], args.tokens, dtype)
-        print(
-            tokenizer.decode(ranks.run(generate, *job, timeout=3600)[0], skip_special_tokens=True)
-        )
+        tokens, rate = ranks.run(generate, *job, timeout=3600)[0]
+    print(f"{tokenizer.decode(tokens, skip_special_tokens=True)}\n{rate:.1f} tokens a second")
 
 
 if __name__ == "__main__":

@@ -5,6 +5,7 @@ import subprocess
 import sys
 import weakref
 from dataclasses import replace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -16,6 +17,8 @@ from torch.testing._internal.two_tensor import TwoTensor
 import commkit
 from commkit import FusionOp, FusionParams, ReduceOp
 from commkit.cases import require_close_norm
+from commkit.config import log
+from commkit.dense import _warn_of_gradients
 
 DEVICES = ["cpu", pytest.param("gpu", marks=pytest.mark.gpu)]
 
@@ -65,14 +68,47 @@ def aliasing():
     assert commkit.broadcast(full(rank()), 0, (2, 0, 1)).tolist() == [2] * 64
     assert commkit.broadcast(x.fill_(rank() + 1), 1, out=x) is x and x.tolist() == [2] * 64
 
-    weight = full(1).requires_grad_()
-    assert not commkit.all_reduce(weight).requires_grad
+    _warn_of_gradients.cache_clear()
+    with pytest.warns(UserWarning, match="no gradient") as warned:
+        for _ in range(2):
+            assert not commkit.all_reduce(full(1).requires_grad_()).requires_grad
+    assert len(warned) == 1
     with torch.inference_mode():
         assert commkit.get_global_backend().all_reduce(full(1), (0, 1, 2))[0] == 3
 
 
 def test_inputs_stay_and_results_are_new_or_out(ranks):
     ranks(3).run(aliasing)
+
+
+def roots_and_dimensions():
+    x = torch.arange(6.0, device=device()).view(2, 3) + rank()
+    whole = commkit.gather(x, 0, (2, 0, 1), dim=0)
+    assert whole is None if rank() != 2 else whole[::2, 0].tolist() == [2, 0, 1]
+    columns = commkit.reduce_scatter(x, dim=-1)
+    assert columns.tolist() == [[3 + 3 * rank()], [12 + 3 * rank()]] and columns.is_contiguous()
+    assert torch.equal(commkit.reduce_scatter(x, dim=1, out=x.new_empty(2, 1)), columns)
+    assert commkit.all_reduce(x, op=None)[0, 0] == 3
+    commkit.barrier()
+
+    rows = full(1, 2 * 8).view(2, 8)
+    moe = commkit.MoeFinalize(
+        rows, torch.tensor([[-1], [2], [1]], device=device()), full(1, 3)[:, None]
+    )
+    total = commkit.fused_all_reduce(None, rank(), None, "gloo", FusionParams(moe=moe))
+    assert total[:, 0].nan_to_num(-1).tolist() == [0, -1, 3]
+
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        commkit.all_gather(x)
+    assert "commkit::all_gather" in {event.name for event in profile.events()}
+    with mock.patch.object(log, "isEnabledFor"), mock.patch.object(log, "debug") as debug:
+        commkit.token_all_gather(x[: rank()], None, [0, 1, 2])
+    line = debug.call_args.args[0] % debug.call_args.args[1:]
+    assert f"rank {rank()}: token_all_gather of [[{rank()}, 3]]" in line
+
+
+def test_roots_dimensions_profiles_and_logs(ranks):
+    ranks(3).run(roots_and_dimensions)
 
 
 def views_on_one_rank():
@@ -108,6 +144,7 @@ def other_ops_and_dtypes():
     ]
     bitwise = (ReduceOp.BAND, ReduceOp.BOR, ReduceOp.BXOR)
     assert [reduced(8 | 1 << r, torch.int32, op) for op in bitwise] == [8, 15, 15]
+    assert reduced(-(r == 0) - 1, torch.int32, ReduceOp.AVG) == -1  # -4 / 3, towards zero
     assert reduced(2**60 + r, torch.int64) == 3 * 2**60 + 3
     assert reduced(1 + 2**-40, torch.float64) == 3 + 3 * 2**-40
     assert [reduced(5, dtype) for dtype in (torch.int8, torch.uint8, torch.int16)] == [15] * 3
@@ -241,6 +278,13 @@ def bad_arguments():
         (ValueError, "out must have dtype", lambda: commkit.all_gather(x, out=x.float())),
         (ValueError, "must be dense", lambda: commkit.all_reduce(x.to_sparse())),
         (ValueError, "src must be a rank", lambda: commkit.broadcast(x, 2)),
+        (ValueError, "dst must be another rank", lambda: commkit.send(x, r)),
+        (ValueError, "dst must be a rank", lambda: commkit.gather(x, -1)),
+        (
+            ValueError,
+            "sum of input_split",
+            lambda: commkit.all_to_all_single(x, x, input_split_sizes=[2, 1]),
+        ),
         (ValueError, "dim must lie", lambda: commkit.all_gather(x, dim=2)),
         (ValueError, "do not divide", lambda: commkit.reduce_scatter(x[:3])),
         (ValueError, "output must have shape", lambda: commkit.all_gather_into_tensor(x, x)),

@@ -83,6 +83,16 @@ def test_the_listed_size_classes_hold_every_call(ranks, hidden):
         assert {size_class(call) for call in calls} <= listed
 
 
+@pytest.mark.parametrize(
+    ("setting", "asked", "early"), [(0, None, 0), (1, None, 1), (0, True, 1), (1, False, 0)]
+)
+def test_a_call_may_choose_its_own_signal(setting, asked, early):
+    where = plans.Target(4, Hardware(132, 90, signals_early=setting), 120 << 20)
+    plan = plans.plan(call := SUM._replace(early_signal=asked), "one_shot", where)
+    plan.set_sizes(args := plan.arguments(plans.WindowView(0, (0,) * 4)), call)
+    assert args.signals_early == early
+
+
 def test_a_kernels_name_says_what_it_does():
     params = FusionParams(FusionOp.RESIDUAL_RMS_NORM, quant=FP8PerToken())
     norm = call_of("fused_all_reduce", (4, 4096), torch.bfloat16, 4, params=params)

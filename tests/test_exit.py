@@ -50,6 +50,7 @@ def test_abort_when_a_peer_has_left(tmp_path):
 
 WORKERS = """
 import pathlib, time
+os.environ["COMMKIT_BACKEND"] = "gloo"
 
 def workers():
     names = []

@@ -92,9 +92,9 @@ def test_check_shows_each_ranks_call(cpu):
     assert cpu(2).run(checked_calls) == [2, 2]
 
 
-def one_stays_away(at_set_up):
+def one_stays_away(at_set_up, backend):
     group = (2, 0, 1) if at_set_up else (2, 1, 0)
-    with configured(timeout=3):
+    with configured(timeout=3, backend=backend):
         if not at_set_up:
             commkit.all_reduce(full(1), group)
         if rank() == 1:
@@ -105,9 +105,12 @@ def one_stays_away(at_set_up):
         return caught.value.missing_ranks, commkit.all_reduce(full(rank()), (0, 2))[0].item()
 
 
-@pytest.mark.parametrize(("at_set_up", "missing"), [(True, [1]), (False, [])])
-def test_an_absent_rank_is_an_error_and_survivors_go_on(cpu, at_set_up, missing):
-    assert cpu(3).run(one_stays_away, at_set_up) == [(missing, 2), None, (missing, 2)]
+@pytest.mark.parametrize(
+    ("at_set_up", "backend", "missing"),
+    [(True, "auto", [1]), (False, "gloo", []), (False, "shm", [1])],
+)
+def test_an_absent_rank_is_an_error_and_survivors_go_on(cpu, at_set_up, backend, missing):
+    assert cpu(3).run(one_stays_away, at_set_up, backend) == [(missing, 2), None, (missing, 2)]
 
 
 def descriptors_by_round():

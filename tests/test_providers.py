@@ -59,7 +59,7 @@ def third_parties():
         commkit.register_backend("lonely", Forgetful)
     assert commkit.explain("all_reduce", (64,), torch.bfloat16).backend == "flaky"
     assert commkit.all_reduce(full(1))[0] == 2
-    assert commkit.available_backends() == ["gloo"]
+    assert commkit.available_backends() == ["shm", "gloo"]
     return commkit.explain("all_reduce", (64,), torch.bfloat16).reasons["flaky:default"]
 
 

@@ -32,6 +32,7 @@ MACHINES = {
     "shared": Topology((Member("host", "GPU-0", "H100", 90, 32),) * 4),
     "shared, 8 ranks": Topology((Member("host", "GPU-0", "H100", 90, 14),) * 8),
     "cpu": Topology((Member("host"),) * 4),
+    "cpu, two hosts": Topology((Member("a"), Member("b")) * 2),
 }
 
 
@@ -51,8 +52,13 @@ def router(monkeypatch):
             return [own] * topology.size
 
         facts = {"topology": topology, "size": topology.size, "ranks": range(topology.size)}
+        facts |= {"is_link": False}
         facts |= {"find": (kept := {}).get, "keep": kept.setdefault, "agree": agree}
-        return Router(SimpleNamespace(name="g", rank=0, device=None, config=read_config(), **facts))
+        return Router(
+            SimpleNamespace(
+                name="g", rank=0, device=None, config=read_config(), **facts
+            )
+        )
 
     return on
 
@@ -96,8 +102,10 @@ def call(machine, op, tokens, dtype=torch.bfloat16):
         ("shared", "all_to_all_single", 32, "ipc:one_shot"),
         ("shared", "all_to_all_single", 2048, "ipc:staged"),
         ("nvswitch", "all_to_all_single", 2048, "ipc:one_shot"),
-        ("cpu", "all_reduce", 2048, "gloo:native"),
-        ("cpu", "fused_all_reduce", 1, "gloo:ordered"),
+        ("cpu", "all_reduce", 2048, "shm:default"),
+        ("cpu", "fused_all_reduce", 1, "shm:default"),
+        ("cpu, two hosts", "all_reduce", 2048, "gloo:native"),
+        ("cpu, two hosts", "fused_all_reduce", 1, "gloo:ordered"),
     ],
 )
 def test_the_automatic_choice(router, machine, op, tokens, expected):
@@ -169,3 +177,20 @@ def test_a_named_algorithm_of_ipc_serves_every_op(router, algorithm):
     shared, label = router("shared"), f"ipc:{algorithm}"
     for op in OPS.keys() - {"fused_parallel_qknorm"}:
         assert shared.choose(call("shared", op, 8), label).label == label, op
+
+
+def test_tuning_picks_such_a_provider_only_while_no_other_has_failed(router, monkeypatch, tmp_path):
+    from commkit.selection import tuning
+
+    monkeypatch.setattr(NvshmemBackend, "why_unavailable", lambda *_: None)
+    row = {"op": "all_reduce", "backend": "nvshmem:native", "bytes": 14336, "us": 1}
+    tuning.store(path := tmp_path / "t.json", "2 ranks, H100, nvlink", [row])
+    fresh, hurt = (router("bridge", tuning_file=str(path)) for _ in range(2))
+    hurt._has_lost_one, small = True, call("bridge", "all_reduce", 1)
+    assert [each.choose(small).backend for each in (fresh, hurt)] == ["nvshmem", "ipc"]
+
+
+def test_a_composition_is_exact_only_if_all_its_parts_are(router):
+    params = FusionParams(FusionOp.RESIDUAL_RMS_NORM, residual_reduce_scattered=True)
+    halves = call_of("fused_all_reduce", (16, 64), torch.bfloat16, 16, params=params)
+    assert router("infiniband", deterministic="1").choose(halves).label == "nccl:ordered"

@@ -1,11 +1,14 @@
 """Runs calls. One that has come before costs a dictionary look-up, an allocation and a launch."""
 
+import logging
 from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple
 
+from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from commkit.call import Call
+from commkit.config import log
 from commkit.errors import MismatchError
 from commkit.group.bootstrap import by_rank
 from commkit.group.group import Group, Resource
@@ -68,6 +71,13 @@ def _route(
         if live.config.check:
             _compare_calls(live, call, op.summary(call, *args), router.choose(call, backend).label)
         route = op.wrap(described, router.bind(call, backend), live.rank, *args)
+        if log.isEnabledFor(logging.DEBUG):
+            shapes = [list(x.shape) for x in args if isinstance(x, Tensor)]
+            where, label = (
+                f"{live.name}, rank {live.ranks[live.rank]}",
+                router.choose(call, backend).label,
+            )
+            log.debug("%s: %s of %s, %s, runs on %s", where, op.name, shapes, call.dtype, label)
         if key is not None and not live.config.check:
             if len(routes) >= MAX_ROUTES:
                 routes.clear()

@@ -44,9 +44,8 @@ class Communicator(Resource):
         bounded = partial(bootstrap.bounded, topic, timeout=bootstrap.timeout)
         backend = bootstrap.vote(topic, lambda: bounded(lambda: connect(store)))
         bounded(sweep)
-        self.peers = _torch.process_group(
-            store, group.rank, group.size, self.library, backend, *devices
-        )
+        self.peers = dist.ProcessGroup(store, group.rank, group.size)
+        _torch.add_backend(self.peers, self.library, backend, *devices)
 
     @classmethod
     def of(cls: type[C], group: "Group") -> C:

@@ -1,1 +1,1 @@
-"""Plug-ins for inference engines."""
+"""Plug-ins for inference engines and for torch.distributed."""

@@ -10,7 +10,14 @@ from commkit.call import Call, Header, Place
 from commkit.cases import Case, Problem
 from commkit.dispatch import BackendLike, GroupLike
 from commkit.fusions.params import FusedOutput, FusionParams
-from commkit.fusions.quantisers import NVFP4, FP8PerGroup, FP8PerToken, FP8Static, ScaleLayout
+from commkit.fusions.quantisers import (
+    MXFP8,
+    NVFP4,
+    FP8PerGroup,
+    FP8PerToken,
+    FP8Static,
+    ScaleLayout,
+)
 from commkit.fusions.sources import MoeFinalize, MoeReduce
 from commkit.kernels import plans
 from commkit.kernels.kernel import Kernel
@@ -22,7 +29,7 @@ from commkit.ops.fused_steps import around
 from commkit.ops.plain import PlainOp, shard_tiling
 from commkit.ops.reduce_scatter import TOKEN_REDUCE_SCATTER
 
-_KEPT: dict[str, float] = {"keep_reduced": True, "weight_bias": 1.0}
+_KEPT: dict[str, float] = {"keep_reduced": True, "weight_bias": 1.0, "eps": 0.5}
 
 
 def fused_all_reduce(
@@ -120,7 +127,7 @@ class FusedAllReduce(_WithResidual):
         sharded: dict[str, float] = {"residual_reduce_scattered": True}
         return [
             case(shape),
-            case(shape, residual=False),
+            case(shape, residual=False, quant=MXFP8(ScaleLayout.SWIZZLED_8x4)),
             case((3, 1031), torch.float16, quant=FP8PerToken(), add_in=True, options=_KEPT),
             case(shape, torch.float32, quant=FP8Static(0.02)),
             case(shape, quant=NVFP4(-40.0, ScaleLayout.SWIZZLED_128x4), moe=MoeReduce),

@@ -169,7 +169,7 @@ class QkNorm(Op):
         return []  # the hidden size does not give its widths
 
     def cases(self, ranks: int) -> list[Case]:
-        wide = Case(self.name, (5, 1024), widths=(768, 128))
+        wide = Case(self.name, (5, 1024), widths=(768, 128), options={"eps": 0.5})
         return [wide, Case(self.name, (3, 40), torch.float32, widths=(21, 7))]
 
     def draw(self, problem: Problem) -> None:
@@ -179,16 +179,26 @@ class QkNorm(Op):
         ]
 
     def arguments(self, problem: Problem, rank: int) -> tuple[object, ...]:
-        return *q_and_k(problem, problem.inputs[rank]), *problem.params[rank], 1e-6
+        return (
+            *q_and_k(problem, problem.inputs[rank]),
+            *problem.params[rank],
+            problem.case.options.get("eps", 1e-6),
+        )
 
     def perform(self, problem: Problem, rank: int, method: Function, group: object) -> object:
         qkv = problem.inputs[rank] if problem.in_place else problem.inputs[rank].clone()
-        method(*q_and_k(problem, qkv), *problem.params[rank], group)
+        method(
+            *q_and_k(problem, qkv),
+            *problem.params[rank],
+            group,
+            problem.case.options.get("eps", 1e-6),
+        )
         return qkv
 
     def expected(self, problem: Problem, rank: int) -> Tensor:
         by_rank = [self.arguments(problem, each)[:4] for each in range(problem.ranks)]
-        q, k = reference.fused_parallel_qknorm(*zip(*by_rank, strict=True))[rank]  # type: ignore[arg-type]
+        eps = self.arguments(problem, rank)[4]
+        q, k = reference.fused_parallel_qknorm(*zip(*by_rank, strict=True), eps)[rank]  # type: ignore[arg-type]
         return torch.cat([q, k, problem.inputs[rank][:, sum(problem.case.widths) :]], 1)
 
     def check(self, case: Case, result: Tensor, expected: Tensor) -> None:

@@ -38,7 +38,7 @@ def reduce_scatter(
     dim: int = 0,
     out: Tensor | None = None,
 ) -> Tensor:
-    """This rank's equal part, along `dim`, of the sum. Another dimension than 0 costs two copies."""
+    """This rank's equal part, along `dim`, of the sum. Any `dim` but 0 costs two copies."""
     if type(dim) is int and not dim:
         return run(_REDUCE_SCATTER, group, backend, (tensor, None, out))
     dim = check_dim(whole_number("dim", dim), tuple(check_tensor("tensor", tensor).shape))

@@ -114,7 +114,6 @@ class Router(Resource):
         if self._limits and backend is None and not is_capturing(self._group.device):
             self.prepare_like([call])
         chosen, recipe = self._settle(call, backend)
-        log.debug("%s, rank %d: %s runs %s", self._group.name, self._group.rank, chosen.label, call)
         provider, group = self._providers[chosen.backend], self._group
         runner = recipe.bind(lambda part: provider.bind(part, chosen.algorithm, group), group)
         group.in_use = True

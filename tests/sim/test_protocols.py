@@ -256,6 +256,15 @@ def test_bytes_and_trips(ranks):
         assert sent <= sum(c.sent_bytes for c in counts) / ranks <= 1.01 * sent
 
 
+@pytest.mark.parametrize(("ranks", "multicast"), [(2, False), (3, False), (8, False), (4, True)])
+def test_broadcast_and_the_uneven_all_to_all(ranks, multicast):
+    sim = Simulator(ranks, ranks, multicast=multicast)
+    for shape in ((3, 37), (120, 1024), (0, 8)):
+        sim.queue(Case("all_to_all_single", shape, options={"uneven": 1}))
+        sim.queue(Case("broadcast", shape))
+    sim.run()
+
+
 def test_uneven_counts_send_no_padding():
     sim = Simulator(4, 8)
     queued = sim.queue(Case("token_reduce_scatter", (9, 1024), counts=(8, 1, 0, 0)))

@@ -50,7 +50,7 @@ def _fuse(graph: Graph, total: Node, norm: Node) -> bool:
         arguments = (*inputs, *numbers, " ".join(names), group)
         node = graph.call_function(fused_op.OP, arguments)  # type: ignore[arg-type]
         with value(total).fake_mode:  # type: ignore[attr-defined]
-            node.meta["val"] = fused_op.OP(*torch.fx.map_arg(arguments, value))
+            node.meta["val"] = fused_op.OP(*torch.fx.map_arg(arguments, value))  # type: ignore[type-var]
         return node
 
     def move_users(node: Node, targets: dict[str, Node]) -> dict[str, Node]:
