@@ -37,6 +37,9 @@ OPS = (
     "token_all_gather",
     "token_reduce_scatter",
     "all_to_all_single",
+    "uneven_all_to_all",
+    "broadcast",
+    "send",
 )
 HANG_SECONDS = 8.0
 COMPILE_SECONDS = 900.0
@@ -64,6 +67,8 @@ def case_of(cell: Cell) -> Case:
         return Case("fused_all_reduce", shape, dtype, moe=moe, experts=8)
     if cell.op == "all_gather":
         return Case(cell.op, (cell.tokens, cell.hidden // cell.ranks), dtype)
+    if cell.op == "uneven_all_to_all":
+        return Case("all_to_all_single", shape, dtype, options={"uneven": 1})
     return Case(cell.op, shape, dtype)
 
 
@@ -78,7 +83,7 @@ def prepare(library: str, variant: Variant, cell: Cell) -> str | None:
     """Set-up and compilation, which may take long. Says why if the library is missing."""
     problem = problem_of(cell)
     problem.refresh()
-    if "gather" in cell.op or "to_all" in cell.op:
+    if not problem.op.adds:  # its inputs are any bits
         for x in problem.inputs:
             x.nan_to_num_(0, 0, 0)
     try:
@@ -112,6 +117,8 @@ def measure() -> dict[str, Any]:
 
 
 def automatic_choice(cell: Cell) -> str:
+    if cell.op == "send":
+        return "a link"
     return router_of(world_group()).choose(problem_of(cell).call).label
 
 

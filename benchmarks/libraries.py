@@ -243,6 +243,14 @@ def _nccl(variant: Variant, cell: Cell, problem: Problem, rank: int) -> Run:
             return out
 
         return gather_columns
+    if cell.op == "broadcast":
+        return lambda: (dist.broadcast(x, problem.call.detail, group), x)[1]
+    if cell.op == "send":  # from each even rank to the next
+        move = dist.recv if rank % 2 else dist.send
+        return lambda: (move(x, rank ^ 1, group), x)[1]
+    if cell.op == "uneven_all_to_all":
+        splits = [sent[rank] for sent in problem.params], list(problem.params[rank])
+        return lambda: (dist.all_to_all_single(out, x, *splits, group=group), out)[1]
     function = {
         "token_all_gather": dist.all_gather_into_tensor,
         "token_reduce_scatter": dist.reduce_scatter_tensor,

@@ -12,6 +12,7 @@ from functools import partial
 
 import torch
 import torch.distributed as dist
+from compare import shared_gpu_env
 from torch import Tensor
 
 import commkit
@@ -94,6 +95,13 @@ def unseen_us(group: Group) -> str:
     return ", ".join(f"{name} {statistics.median(us):.1f} us" for name, us in samples.items())
 
 
+def through_torch() -> str:
+    x = torch.zeros(1, HIDDEN, dtype=torch.bfloat16, device="cuda")
+    groups = [dist.new_group(backend=name) for name in ("commkit", "nccl")]
+    ours, nccl = host_us(*(partial(dist.all_reduce, x, group=group) for group in groups))
+    return f"  host time of dist.all_reduce: {ours:.1f} us on commkit, {nccl:.1f} us on NCCL"
+
+
 def measure() -> list[str]:
     group = world_group()
     x = torch.randn(1, HIDDEN, dtype=torch.bfloat16, device="cuda")
@@ -125,9 +133,13 @@ def measure() -> list[str]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--ranks", nargs="+", type=int, default=[2, 4, 8])
-    for size in parser.parse_args().ranks:
-        with Ranks(size, device="cuda") as ranks:
+    parser.add_argument("--nccl", action="store_true", help="also torch.distributed's backends")
+    args = parser.parse_args()
+    for size in args.ranks:
+        with Ranks(size, device="cuda", env=shared_gpu_env(size)) as ranks:
             print("\n".join(ranks.run(measure)[0]), flush=True)
+            if args.nccl:
+                print(ranks.run(through_torch)[0], flush=True)
 
 
 if __name__ == "__main__":

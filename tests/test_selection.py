@@ -54,11 +54,7 @@ def router(monkeypatch):
         facts = {"topology": topology, "size": topology.size, "ranks": range(topology.size)}
         facts |= {"is_link": False}
         facts |= {"find": (kept := {}).get, "keep": kept.setdefault, "agree": agree}
-        return Router(
-            SimpleNamespace(
-                name="g", rank=0, device=None, config=read_config(), **facts
-            )
-        )
+        return Router(SimpleNamespace(name="g", rank=0, device=None, config=read_config(), **facts))
 
     return on
 

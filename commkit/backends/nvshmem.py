@@ -96,7 +96,7 @@ class NvshmemBackend(WindowedBackend):
             return "ranks share a GPU without MPS, where an NVSHMEM collective ends the process"
         world = current_world()
         whole = world is not None and group.name == f"group {tuple(range(world.size()))}"
-        if not whole and running_as() != (group.rank, group.size):
+        if group.is_link or (not whole and running_as() != (group.rank, group.size)):
             return (
                 "NVSHMEM's state is global to the process, so commkit starts it for the world only"
             )

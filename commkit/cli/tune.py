@@ -16,6 +16,8 @@ from commkit.errors import CommError
 from commkit.selection import registry, tuning
 from commkit.selection.router import router_of
 
+TUNABLE = [name for name, op in OPS.items() if not op.on_links]
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
@@ -26,7 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="default: COMMKIT_TUNING_FILE, or commkit-tuning.json; other tables in it are kept",
     )
     parser.add_argument(
-        "--op", nargs="+", choices=OPS, default=list(OPS), metavar="OP", help="default: all"
+        "--op", nargs="+", choices=TUNABLE, default=TUNABLE, metavar="OP", help="default: all"
     )
     options.add_sweep(parser)
 

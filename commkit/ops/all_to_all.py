@@ -44,15 +44,15 @@ def all_to_all_single(
     """
     output, splits = check_tensor("output", output), None
     if input_split_sizes is not None or output_split_sizes is not None:
-        size = place(group).size
-        sent = _rows("input", check_tensor("input", input), input_split_sizes, size)
-        splits = sent, _rows("output", output, output_split_sizes, size)
+        sent = _rows("input", check_tensor("input", input), input_split_sizes, group)
+        splits = sent, _rows("output", output, output_split_sizes, group)
     run(_ALL_TO_ALL, group, backend, (input, splits, output))
 
 
-def _rows(name: str, x: Tensor, given: Sequence[int] | None, ranks: int) -> Shape:
+def _rows(name: str, x: Tensor, given: Sequence[int] | None, group: GroupLike) -> Shape:
     if given is not None:
         return row_counts(given, f"{name}_split_sizes")
+    ranks = place(group).size
     return (plain.equal_parts(name, plain.rows_of(name, tuple(x.shape)), 0, ranks),) * ranks
 
 
@@ -206,10 +206,15 @@ def _by_gathers(call: Call) -> Composition:
     data = call.part("token_all_gather", rows=chunk * ranks, counts=(chunk,) * ranks)
 
     def build(group: Group, gather_sizes: Runner, gather: Runner) -> Runner:
-        def run(x: Tensor, out: Tensor) -> None:
-            table = x.new_empty((ranks, ranks), dtype=torch.int64)
+        def all_splits() -> list[list[int]]:
+            if group.topology.on_gpu:  # a capture cannot read from the device
+                return group.bootstrap.exchange("split sizes", call.splits[0])
+            table = torch.empty((ranks, ranks), dtype=torch.int64, device="cpu")
             gather_sizes(table.new_tensor(call.splits[:1]), table)
-            sent, row = table.tolist(), call.columns * x.itemsize
+            return table.tolist()
+
+        def run(x: Tensor, out: Tensor) -> None:
+            sent, row = all_splits(), call.columns * x.itemsize
             own = x.new_zeros((round_up(max(map(sum, sent)), chunk), call.columns))
             as_bytes(own)[: x.nbytes].copy_(as_bytes(x))
             whole = x.new_empty((ranks, *own.shape))

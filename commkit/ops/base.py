@@ -59,6 +59,7 @@ class Composition(NamedTuple):
 class Op(ABC):
     """`args` are what its public function hands to `dispatch.run`: all but group and backend."""
 
+    on_links: ClassVar[bool] = False  # it runs on a pair's own group, which no tuning covers
     adds: ClassVar[bool]  # so the order of the ranks shows in the result
     needs_rows: ClassVar[bool] = False  # or else a kernel may cut the data as it likes
     takes_uneven_rows: ClassVar[bool] = False

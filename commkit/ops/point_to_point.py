@@ -33,6 +33,8 @@ def recv(out: Tensor, src: int, group: GroupLike = None, backend: BackendLike = 
 class _OnLink(Broadcast):
     """In examples, each even rank sends to the next."""
 
+    on_links = True
+
     def call(self, place: Place, shape: Shape, dtype: torch.dtype, peer: int) -> tuple[Call, Shape]:
         if not 0 <= peer < place.size or (peer == place.rank and place.size > 1):
             name = "dst" if self is _SEND else "src"

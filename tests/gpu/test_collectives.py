@@ -17,6 +17,7 @@ from helpers import (
 import commkit
 from commkit.call import FLOATS, OPS
 from commkit.cases import Case, Problem
+from commkit.cli.tune import TUNABLE
 from commkit.testing import Ranks, check_backend
 
 pytestmark = pytest.mark.gpu
@@ -179,8 +180,8 @@ def nvshmem_rounds():
         exact, backend = algorithm != "native", f"nvshmem:{algorithm}"
         check([Case("all_reduce", (tokens, 8192)) for tokens in (2, 64, 4096, 3)], backend, exact)
         if algorithm != "one_shot":
-            assert conform(backend, exact) == sorted(OPS)
-            plain = [Case(name, (1000, 8192)) for name, op in OPS.items() if not op.needs_rows]
+            assert conform(backend, exact) == sorted(TUNABLE)  # a link is not the world
+            plain = [Case(name, (1000, 8192)) for name in TUNABLE if not OPS[name].needs_rows]
             check(plain, backend, exact, replay=False)
     with pytest.raises(commkit.UnsupportedError, match="world only"):
         commkit.all_reduce(full(1), (rank(),), "nvshmem")
