@@ -159,7 +159,7 @@ def _largest(call: Call, length: int, owners: int, ragged: bool) -> Call:
         (length * owners, columns, counts, run),
         call.splits and ((1,) * call.ranks,) * 2,
     )
-    return Call(call.op, call.dtype, call.ranks, *shape, *call[7:11], splits)  # type: ignore[arg-type]
+    return Call(call.op, call.dtype, call.ranks, *shape, *call[7:11], splits)
 
 
 @lru_cache(256)

@@ -64,7 +64,8 @@ int main() {
     for (u64 rank = 0; rank < ranks; ++rank) window[rank].epoch = -20;  // about to wrap
     std::vector<std::thread> threads;
     for (u64 rank = 0; rank < ranks; ++rank) {
-      const Team team = {reinterpret_cast<char*>(window.data()), kSlot, rank, ranks, -1, 20000, ~u64{0}};
+      const Team team = {reinterpret_cast<char*>(window.data()),
+                         kSlot, rank, ranks, -1, 20000, ~u64{0}};
       threads.emplace_back(run_rank, team, sets[rank % sets.size()]);
     }
     for (std::thread& thread : threads) thread.join();

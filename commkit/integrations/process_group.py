@@ -1,5 +1,8 @@
 """The torch.distributed backend "commkit". What it does not override goes to gloo or NCCL."""
 
+# The overrides take what torch passes, not every overload of its stubs.
+# mypy: disable-error-code="override, assignment"
+
 from collections import defaultdict
 from collections.abc import Callable
 from datetime import timedelta
@@ -40,7 +43,7 @@ def _plain(x: Tensor) -> Tensor:
 
 class CommkitProcessGroup(dist.ProcessGroup):
     def __init__(self, store: dist.Store, rank: int, size: int, timeout: timedelta) -> None:
-        super().__init__(rank, size)
+        super().__init__(rank, size)  # type: ignore[arg-type, call-arg]
         self._store = store
         self._queue = WorkQueue()
         self._links: dict[tuple[str, int], WorkQueue] = defaultdict(WorkQueue)
@@ -64,9 +67,9 @@ class CommkitProcessGroup(dist.ProcessGroup):
             return self._queue.beside(call, results, inputs)
         return self._queue.now(call, results[0].device)
 
-    def allreduce(self, tensors: Tensors, opts: Options | None = None) -> dist.Work:  # type: ignore[override]
+    def allreduce(self, tensors: Tensors, opts: Options | None = None) -> dist.Work:
         if not _is_ours(tensors, opts):
-            return super().allreduce(tensors, opts)  # type: ignore[call-overload]
+            return super().allreduce(tensors, opts)
 
         def call() -> None:
             for x in map(_plain, tensors):
@@ -75,12 +78,12 @@ class CommkitProcessGroup(dist.ProcessGroup):
         op = _op(opts)
         return self._submit(call, tensors, [], opts)
 
-    def allreduce_coalesced(self, tensors: Tensors, opts: Options | None = None) -> dist.Work:  # type: ignore[override]
+    def allreduce_coalesced(self, tensors: Tensors, opts: Options | None = None) -> dist.Work:
         if not _is_ours(tensors, opts):
-            return super().allreduce_coalesced(tensors, opts)  # type: ignore[arg-type]
+            return super().allreduce_coalesced(tensors, opts)
         return self.allreduce(tensors, opts)
 
-    def broadcast(self, tensors: Tensors, opts: Options) -> dist.Work:  # type: ignore[override]
+    def broadcast(self, tensors: Tensors, opts: Options) -> dist.Work:
         x = _plain(tensors[0])
         return self._submit(
             partial(commkit.broadcast, x, opts.rootRank, self, out=x), tensors, [], opts
@@ -88,7 +91,7 @@ class CommkitProcessGroup(dist.ProcessGroup):
 
     def allgather(
         self, outputs: list[Tensors], inputs: Tensors, opts: Options | None = None
-    ) -> dist.Work:  # type: ignore[override]
+    ) -> dist.Work:
         def call() -> None:
             for parts, x in zip(outputs, inputs, strict=True):
                 sizes = [part.numel() for part in parts]
@@ -127,9 +130,9 @@ class CommkitProcessGroup(dist.ProcessGroup):
 
     def reduce_scatter(
         self, outputs: Tensors, inputs: list[Tensors], opts: Options | None = None
-    ) -> dist.Work:  # type: ignore[override]
+    ) -> dist.Work:
         if not _is_ours(outputs, opts):
-            return super().reduce_scatter(outputs, inputs, opts)  # type: ignore[call-overload]
+            return super().reduce_scatter(outputs, inputs, opts)
 
         def call() -> None:
             for out, parts in zip(outputs, inputs, strict=True):
@@ -170,7 +173,7 @@ class CommkitProcessGroup(dist.ProcessGroup):
         call = partial(commkit.all_to_all_single, target, _plain(input), self, **splits)  # type: ignore[arg-type]
         return self._submit(call, [output], [input], opts)
 
-    def alltoall(self, outputs: Tensors, inputs: Tensors, opts: Options | None = None) -> dist.Work:  # type: ignore[override]
+    def alltoall(self, outputs: Tensors, inputs: Tensors, opts: Options | None = None) -> dist.Work:
         def call() -> None:
             sent, received = ([x.numel() for x in side] for side in (inputs, outputs))
             x = torch.cat([_plain(part).flatten() for part in inputs])
@@ -183,7 +186,7 @@ class CommkitProcessGroup(dist.ProcessGroup):
 
         return self._submit(call, outputs, inputs, opts)
 
-    def barrier(self, opts: Options | None = None) -> dist.Work:  # type: ignore[override]
+    def barrier(self, opts: Options | None = None) -> dist.Work:
         """Like NCCL's, it ends after the calls before it have ended on the device."""
 
         def call() -> None:

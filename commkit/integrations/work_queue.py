@@ -91,7 +91,7 @@ class WorkQueue:
             try:
                 run()
             except Exception as error:
-                future.set_exception(error)
+                future.set_exception(error)  # type: ignore[arg-type]
 
         inference = torch.is_inference_mode_enabled()
         if on_gpu and (_torch.is_capturing() or not may_block):

@@ -93,7 +93,7 @@ class SharedMemory(Resource):
 
     def _error(self, status: _Status, op: str, shown: str, memory: torch.Tensor) -> CommError:
         group = self._group
-        failed, mask = _FAILURE.unpack_from(memory.numpy(), group.rank * _CONTROL_BYTES)
+        failed, mask = _FAILURE.unpack_from(memory.numpy().data, group.rank * _CONTROL_BYTES)
         ranks = [rank for bit, rank in enumerate(group.ranks) if mask >> bit & 1]
         if status == _Status.OVERLAP:
             return group.fail(CommError(f"{group.name}: {op}: two ops in flight on the group"))

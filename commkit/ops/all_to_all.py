@@ -206,11 +206,13 @@ def _by_gathers(call: Call) -> Composition:
     data = call.part("token_all_gather", rows=chunk * ranks, counts=(chunk,) * ranks)
 
     def build(group: Group, gather_sizes: Runner, gather: Runner) -> Runner:
+        own_splits, _ = call.splits or (call.counts, ())
+
         def all_splits() -> list[list[int]]:
             if group.topology.on_gpu:  # a capture cannot read from the device
-                return group.bootstrap.exchange("split sizes", call.splits[0])
+                return group.bootstrap.exchange("split sizes", own_splits)
             table = torch.empty((ranks, ranks), dtype=torch.int64, device="cpu")
-            gather_sizes(table.new_tensor(call.splits[:1]), table)
+            gather_sizes(table.new_tensor([own_splits]), table)
             return table.tolist()
 
         def run(x: Tensor, out: Tensor) -> None:

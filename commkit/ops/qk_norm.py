@@ -198,7 +198,7 @@ class QkNorm(Op):
     def expected(self, problem: Problem, rank: int) -> Tensor:
         by_rank = [self.arguments(problem, each)[:4] for each in range(problem.ranks)]
         eps = self.arguments(problem, rank)[4]
-        q, k = reference.fused_parallel_qknorm(*zip(*by_rank, strict=True), eps)[rank]  # type: ignore[arg-type]
+        q, k = reference.fused_parallel_qknorm(*zip(*by_rank, strict=True), eps)[rank]  # type: ignore[arg-type, call-arg]
         return torch.cat([q, k, problem.inputs[rank][:, sum(problem.case.widths) :]], 1)
 
     def check(self, case: Case, result: Tensor, expected: Tensor) -> None:

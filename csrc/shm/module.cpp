@@ -17,7 +17,8 @@ struct Plan {
 };
 
 // In the order of commkit.call.FLOATS.
-const Arithmetic kFormats[] = {arithmetic_for<Bf16>(), arithmetic_for<F16>(), arithmetic_for<F32>()};
+const Arithmetic kFormats[] = {
+    arithmetic_for<Bf16>(), arithmetic_for<F16>(), arithmetic_for<F32>()};
 
 bool is_interrupted() {
   const PyGILState_STATE state = PyGILState_Ensure();
@@ -43,13 +44,15 @@ Status perform(const Plan& plan, const char* x, char* out, const Norm& norm) {
 
 // run(plan, x, out), and for a norm the fields of Norm after those. Tensors are addresses.
 PyObject* run(PyObject*, PyObject* const* args, Py_ssize_t count) {
-  if (count != 3 && count != 10) return PyErr_Format(PyExc_TypeError, "run takes 3 or 10 arguments");
+  if (count != 3 && count != 10)
+    return PyErr_Format(PyExc_TypeError, "run takes 3 or 10 arguments");
   const auto at = [&](int i) { return static_cast<char*>(PyLong_AsVoidPtr(args[i])); };
   const char *plan = PyBytes_AsString(args[0]), *x = at(1);
   char* out = at(2);
   Norm norm = {};
   if (count == 10) {
-    norm = {at(3), at(4), at(5), at(6), at(7), PyFloat_AsDouble(args[8]), PyFloat_AsDouble(args[9])};
+    norm = {at(3), at(4), at(5), at(6), at(7),
+            PyFloat_AsDouble(args[8]), PyFloat_AsDouble(args[9])};
   }
   if (PyErr_Occurred()) return nullptr;
   Status status;
