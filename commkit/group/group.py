@@ -168,9 +168,7 @@ class Group(Resource):
         with self._failing:
             if self.failure is None:
                 self.failure = error
-                log.log(
-                    logging.INFO if isinstance(error, Restarted) else logging.ERROR, "%s", error
-                )
+                (log.info if isinstance(error, Restarted) else log.error)("%s", error)
                 if self.config.abort_on_timeout and isinstance(error, CommTimeoutError):
                     logging.shutdown()
                     os._exit(ABORT_STATUS)
