@@ -1,5 +1,6 @@
 import json
 import re
+from pathlib import Path
 
 import pytest
 import torch
@@ -78,6 +79,15 @@ def test_a_version_1_file_opens_however_it_was_saved(tmp_path, encoding):
     timings = tuning.load(path, TWO_CPUS)
     calls = [call_of("all_reduce", (n,), torch.uint8, 2) for n in (1, 100, 200, 300, 600)]
     assert [timings.lookup_us(call, "gloo:native") for call in calls] == [10, 10, 15, 20, 40]
+
+
+def test_a_file_that_the_first_release_wrote_opens_whole(caplog):
+    path = Path(__file__).parent / "data" / "tuning-v1.json"
+    rows = json.loads(path.read_text())["topologies"]["2 ranks, CPU"]
+    curves = tuning.load(path, TWO_CPUS, registry.labels()).curves
+    kept = [(*key, *point) for key, curve in curves.items() for point in curve]
+    assert sorted(kept) == sorted((r["op"], r["backend"], r["bytes"], r["us"]) for r in rows)
+    assert len(kept) == 44 and not caplog.messages
 
 
 @pytest.mark.parametrize(
