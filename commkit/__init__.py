@@ -37,6 +37,7 @@ from commkit.ops.gather import gather
 from commkit.ops.point_to_point import recv, send
 from commkit.ops.qk_norm import fused_parallel_qknorm
 from commkit.ops.reduce_scatter import reduce_scatter, token_reduce_scatter
+from commkit.ops.rms_norm import all_reduce_rms_norm
 from commkit.version import __version__
 
 __all__ = [
@@ -63,6 +64,7 @@ __all__ = [
     "all_gather",
     "all_gather_into_tensor",
     "all_reduce",
+    "all_reduce_rms_norm",
     "all_to_all_single",
     "available_backends",
     "barrier",

@@ -75,6 +75,7 @@ class Call(NamedTuple):
     reduce_op: str = "SUM"
     fusion: Fusion | None = None
     direct: bool = False  # the tensors come from commkit.empty
+    wide_weights: bool = False  # a norm's weights are fp32, and its rows have 16 bits
     # No route or kernel depends on the rest, except on whether there are splits.
     splits: tuple[Shape, Shape] | tuple[()] = ()  # the rows that this rank sends and receives
     detail: int = 0  # the op's own argument, such as a dimension or a root
@@ -155,11 +156,11 @@ def _largest(call: Call, length: int, owners: int, ragged: bool) -> Call:
         length, columns = max(0, length * call.pack - ragged), 1
         run = call.run and length
     counts = (length,) * owners + (0,) * (call.ranks - owners) if call.counts else ()
-    shape, splits = (
-        (length * owners, columns, counts, run),
-        call.splits and ((1,) * call.ranks,) * 2,
+    splits = call.splits and ((1,) * call.ranks,) * 2
+    kind = call[7:12]  # from `widths` to `wide_weights`
+    return Call(
+        call.op, call.dtype, call.ranks, length * owners, columns, counts, run, *kind, splits
     )
-    return Call(call.op, call.dtype, call.ranks, *shape, *call[7:11], splits)
 
 
 @lru_cache(256)

@@ -29,6 +29,9 @@ class Case:
     experts: int = 4
     residual: bool = True
     add_in: bool = False
+    bias: bool = False  # add_in is one row
+    sandwich: bool = False
+    weights: torch.dtype | None = None  # of norms, if not `dtype`
     options: dict[str, int | float] = field(default_factory=dict)  # whatever else the op takes
 
 
@@ -83,6 +86,9 @@ class Problem:
     def normal(self, shape: Shape, dtype: torch.dtype | None = None) -> Tensor:
         return self._new(shape, lambda x: x.normal_(generator=self._generator), dtype)
 
+    def weight(self, width: int) -> Tensor:
+        return self.normal((width,), self.case.weights)
+
     def integers(
         self, shape: Shape, low: int, high: int, dtype: torch.dtype | None = None
     ) -> Tensor:
@@ -114,7 +120,7 @@ class Problem:
 
     def check(self, rank: int, result: object) -> None:
         """Raises AssertionError unless `result` is within the contract."""
-        self.op.check(self.case, result, self.expected(rank))
+        self.op.verify(self, rank, result)
 
 
 def _require_same_kind(label: str, got: Tensor, wanted: Tensor) -> None:

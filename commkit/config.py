@@ -41,7 +41,7 @@ class Config:
 
     def preference(self, op: str) -> tuple[str, tuple[str, ...]]:
         """The variable that governs `op`, and the providers that it lists."""
-        own = f"COMMKIT_{op.upper()}_BACKEND"
+        own = f"COMMKIT_{OPS[op].family.upper()}_BACKEND"
         variable = own if own in self.preferences else "COMMKIT_BACKEND"
         return variable, self.preferences.get(variable, ())
 
@@ -129,7 +129,8 @@ def read_config() -> Config:
     env = _Environment()
     if level := env.choice("COMMKIT_LOG", _LOG_LEVELS, ""):
         _set_log_level(level)
-    variables = ["COMMKIT_BACKEND", *(f"COMMKIT_{op.upper()}_BACKEND" for op in OPS)]
+    families = dict.fromkeys(op.family.upper() for op in OPS.values())
+    variables = ["COMMKIT_BACKEND", *(f"COMMKIT_{op}_BACKEND" for op in families)]
     listed = {name: names for name in variables if (names := env.names(name))}
     workspace = env.number("COMMKIT_WORKSPACE_MB", MIN_WORKSPACE_MB, MAX_WORKSPACE_MB, whole=True)
     max_sms = env.number("COMMKIT_MAX_SMS", 1, 4096, whole=True)

@@ -54,6 +54,8 @@ def signature(value: object) -> object:
         if value.layout is not torch.strided or value.is_nested:
             return Tensor  # no route has this key, so the checks will name it
         return value.shape, value.dtype, value.device, value.requires_grad, is_dense(value)
+    if isinstance(value, (tuple, list)):
+        return tuple, *map(signature, value)
     if not isinstance(value, Record):
         return type(value), value
     fields = vars(value).values()
@@ -62,6 +64,12 @@ def signature(value: object) -> object:
         *map(type, fields),
         *[x if type(x) in _PLAIN else signature(x) for x in fields],
     )
+
+
+def tensors_of(value: Record) -> Iterator[Tensor]:
+    for field in vars(value).values():
+        if type(field) not in _PLAIN and isinstance(field, (Tensor, Record)):
+            yield from [field] if isinstance(field, Tensor) else tensors_of(field)
 
 
 def map_tensors(value: R, change: Callable[[Tensor], Tensor]) -> R:

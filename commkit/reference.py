@@ -14,14 +14,15 @@ import torch
 from torch import Tensor
 from torch.distributed import ReduceOp
 
-from commkit.fusions.params import FusedOutput, FusionOp, FusionParams
-from commkit.fusions.quantisers import MXFP8, NVFP4, FP8PerGroup, FP8PerToken, FP8Static
+from commkit.fusions.params import FusedOutput, FusionOp, FusionParams, NormOutput
+from commkit.fusions.quantisers import MXFP8, NVFP4, FP8PerGroup, FP8PerToken, FP8Static, Quantiser
 from commkit.fusions.sources import MoeFinalize, MoeReduce
 
 __all__ = [
     "all_gather",
     "all_gather_into_tensor",
     "all_reduce",
+    "all_reduce_rms_norm",
     "all_to_all_single",
     "broadcast",
     "fused_all_gather",
@@ -152,10 +153,17 @@ def _reduced(inputs: Sequence[Tensor | None], params: Sequence[FusionParams]) ->
 
 def _residual_norm(reduced: Tensor, p: FusionParams, add_in: Tensor | None) -> FusedOutput:
     assert p.norm_weight is not None
-    terms = [x.detach().float() for x in (reduced, add_in, p.residual) if x is not None]
+    inner = p.inner_norm_weight
+    first = reduced if inner is None else _rms_norm(reduced, inner, p.eps, p.weight_bias)
+    terms = [x.detach().float() for x in (first, add_in, p.residual) if x is not None]
     residual = functools.reduce(operator.add, terms).to(reduced.dtype)
     norm = _rms_norm(residual, p.norm_weight, p.eps, p.weight_bias)
     return FusedOutput(norm, residual, reduced)
+
+
+def _shards(x: Tensor, params: Sequence[FusionParams]) -> list[Tensor]:
+    counts = params[0].scattered_num_tokens
+    return list(x.tensor_split(len(params)) if counts is None else x.split(list(counts)))
 
 
 def _kept(output: FusedOutput, p: FusionParams) -> FusedOutput:
@@ -179,18 +187,33 @@ def fused_all_reduce(
     shards = []
     for rank, p in enumerate(params):
         add_in = p.add_in
-        if add_in is not None and len(add_in) == len(reduced):
-            add_in = add_in.tensor_split(len(inputs))[rank]
-        shards.append(_residual_norm(reduced.tensor_split(len(inputs))[rank], p, add_in))
+        if add_in is not None and add_in.shape == reduced.shape:
+            add_in = _shards(add_in, params)[rank]
+        shards.append(_residual_norm(_shards(reduced, params)[rank], p, add_in))
     norm = torch.cat([shard.norm for shard in shards if shard.norm is not None])
     pairs = zip(shards, params, strict=True)
     return [_kept(FusedOutput(norm, shard.residual, reduced), p) for shard, p in pairs]
 
 
+def all_reduce_rms_norm(
+    inputs: Sequence[Tensor],
+    norm_weight: Tensor,
+    residual: Tensor | None = None,
+    *,
+    eps: float = 1e-6,
+    weight_bias: float = 0.0,
+    quant: Quantiser | None = None,
+) -> NormOutput:
+    p = FusionParams(
+        residual=residual, norm_weight=norm_weight, eps=eps, weight_bias=weight_bias, quant=quant
+    )
+    return NormOutput(**vars(_kept(_residual_norm(all_reduce(inputs), p, None), p)))
+
+
 def fused_reduce_scatter(
     inputs: Sequence[Tensor | None], params: Sequence[FusionParams]
 ) -> list[Tensor] | list[FusedOutput]:
-    shards = list(_reduced(inputs, params).tensor_split(len(inputs)))
+    shards = _shards(_reduced(inputs, params), params)
     if params[0].fusion_op == FusionOp.NONE:
         return shards
     pairs = zip(shards, params, strict=True)

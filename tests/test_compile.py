@@ -90,7 +90,7 @@ def opcheck():
     for op, args in {
         "all_gather": (x, -1, None),
         "token_reduce_scatter": (x, (4, 0), None),
-        "fused_all_reduce": (x, rank(), norm, None),
+        "fused_all_reduce": (x, rank(), norm, None, None),
         "fused_parallel_qknorm": (x, x.clone(), x[1].clone(), x[1].clone(), 1e-6),
     }.items():
         flat = Flat([], [], [], [])

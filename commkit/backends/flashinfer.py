@@ -116,7 +116,7 @@ class FlashInferBackend(BuiltIn):
         if fusion is None:
             return None
         # Its FP4 is zeros below sm_100, and its group scales have another format.
-        is_norm = fusion.epilogue.name == "rms_norm" and not fusion.sharded
+        is_norm = fusion.epilogue.name == "rms_norm" and not (fusion.sharded or call.wide_weights)
         if not is_norm or fusion.quantiser.path not in _NORM_PATTERNS:
             return "it has no such pattern"
         is_usual = fusion.quantiser == NO_QUANTISER and call.dtype != torch.float32

@@ -69,7 +69,8 @@ def _norm(memory: SharedMemory, call: Call, rank: int) -> Runner:
     run = memory.bind(call, Kind.ALL_REDUCE_NORM, [call.nbytes, call.columns])
 
     def fused(x: Tensor, p: FusionParams, out: FusedOutput) -> None:
-        tensors = x, out.reduced, p.residual, p.add_in, p.norm_weight, out.residual, out.norm
+        add_in = p.add_in if p.add_in is None else p.add_in.expand_as(x).contiguous()
+        tensors = x, out.reduced, p.residual, add_in, p.norm_weight, out.residual, out.norm
         run(*map(address, tensors), p.eps, p.weight_bias)
 
     return fused
@@ -99,8 +100,9 @@ class ShmBackend(BuiltIn):
     def why_unsupported(self, call: Call, algorithm: str, group: Group) -> str | None:
         if fusion := call.fusion:
             parts = fusion.source, fusion.epilogue.name, fusion.quantiser, fusion.sharded
-            if parts != (NO_SOURCE, "rms_norm", NO_QUANTISER, False) or call.dtype not in FLOATS:
-                return "of the fusions it has only residual + RMSNorm"
+            is_usual = call.dtype in FLOATS and not call.wide_weights
+            if parts != (NO_SOURCE, "rms_norm", NO_QUANTISER, False) or not is_usual:
+                return "of the fusions it has only residual + RMSNorm, all in one dtype"
         return super().why_unsupported(call, algorithm, group)
 
     def estimate_us(self, call: Call, algorithm: str, group: Group) -> float | None:

@@ -50,7 +50,7 @@ def _measure_all(case: Case) -> list[Row]:
             if not result["correct"]:
                 raise CommError(f"{option.label} gave a wrong result for {case}")
             us = round(result["us"], 3)
-            rows.append({"op": case.op, "backend": option.label, "bytes": call.nbytes, "us": us})
+            rows.append({"op": call.op, "backend": option.label, "bytes": call.nbytes, "us": us})
     return rows
 
 
@@ -65,7 +65,7 @@ def run(args: argparse.Namespace) -> int:
         # The crossovers lie between a sweep's usual sizes.
         tokens = args.tokens or ([1 << n for n in range(12)] if world.on_gpu else [1, 8, 64])
         cases = {
-            (op, case.shape): case
+            Problem(case, world.size, "meta").call: case
             for op, count in itertools.product(args.op, tokens)
             for case in [OPS[op].workload(count, args.hidden, dtype, world.size)]
         }

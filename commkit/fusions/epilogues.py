@@ -5,6 +5,7 @@ from ctypes import Structure
 from dataclasses import fields
 from typing import ClassVar
 
+import torch
 from torch import Tensor
 
 from commkit.call import Call, Shape
@@ -12,7 +13,9 @@ from commkit.checks import check_number, check_tensor
 from commkit.dense import address
 from commkit.fusions.params import FusedOutput, FusionOp, FusionParams
 
-_NORM = {"norm_weight", "eps", "weight_bias", "quant", "keep_norm", "total_num_tokens"}
+WEIGHTS = "norm_weight", "norm_weight_2", "inner_norm_weight"
+_ROWS = {"total_num_tokens", "scattered_num_tokens"}
+_NORM = _ROWS | {"norm_weight", "eps", "weight_bias", "quant", "keep_norm"}
 
 
 class Epilogue(ABC):
@@ -20,6 +23,7 @@ class Epilogue(ABC):
 
     name: ClassVar[str]  # of its header in csrc/epilogue
     reads: ClassVar[set[str]] = set()  # the fields of FusionParams that it gives a meaning
+    norms: ClassVar[int] = 1  # each is a reduction over the row
 
     def __init__(self) -> None:
         others = [field for field in fields(FusionParams)[1:] if field.name not in self.reads]
@@ -27,6 +31,10 @@ class Epilogue(ABC):
 
     def __repr__(self) -> str:
         return self.name
+
+    def variant(self, params: FusionParams) -> "Epilogue":
+        """The one that serves these params, where a FusionOp has several."""
+        return self
 
     def widths(self, params: FusionParams, columns: int) -> Shape:
         """Of a row's parts, where it has several. The first is the one that is quantised."""
@@ -74,12 +82,22 @@ def _check_like(params: FusionParams, name: str, shape: Shape, like: Tensor) -> 
     check_tensor(name, value, shape=shape, dtypes=(like.dtype,), device=like.device)
 
 
+def check_weight(name: str, weight: object, shape: Shape, like: Tensor) -> None:
+    dtypes = tuple(dict.fromkeys((like.dtype, torch.float32)))
+    check_tensor(name, weight, shape=shape, dtypes=dtypes, device=like.device)
+
+
+def are_wide(dtype: torch.dtype, *weights: object) -> bool:
+    """Whether kernels take the weights of such rows as fp32, which all are then made."""
+    return dtype.itemsize == 2 and any(getattr(w, "dtype", 0) == torch.float32 for w in weights)
+
+
 def _norm_if_kept(params: FusionParams) -> list[str]:
     return ["norm"] if params.keep_norm or params.quant is None else []
 
 
 class Store(Epilogue):
-    name, reads = "store", {"moe"}
+    name, reads = "store", {"moe", "scattered_num_tokens"}
 
     def outputs(self, params: FusionParams) -> list[str]:
         return ["reduced"]
@@ -107,13 +125,17 @@ class ResidualRmsNorm(Epilogue):
     name = "rms_norm"
     reads = _NORM | {"residual", "add_in", "moe", "keep_reduced", "residual_reduce_scattered"}
 
+    def variant(self, params: FusionParams) -> Epilogue:
+        return _RESIDUAL_NORM if params.inner_norm_weight is None else _SANDWICH_NORM
+
     def check(self, params: FusionParams, like: Tensor, whole: Shape, own: Shape) -> None:
-        _check_like(params, "norm_weight", whole[-1:], like)
+        check_weight("norm_weight", params.norm_weight, whole[-1:], like)
         if params.residual is not None:
             _check_like(params, "residual", own, like)
         if params.add_in is not None:
-            has_all = params.residual_reduce_scattered and getattr(params.add_in, "shape", 0) != own
-            _check_like(params, "add_in", whole if has_all else own, like)
+            shape = check_tensor("add_in", params.add_in).shape
+            rows = whole if params.residual_reduce_scattered and shape != own else own
+            _check_like(params, "add_in", whole[-1:] if len(shape) == 1 else rows, like)
         check_number("eps", params.eps, 0)
         check_number("weight_bias", params.weight_bias)
 
@@ -126,6 +148,7 @@ class ResidualRmsNorm(Epilogue):
 
     def set_arguments(self, args: Structure, call: Call, p: FusionParams, out: FusedOutput) -> None:
         args.residual, args.add_in = address(p.residual), address(p.add_in)
+        args.adds_one_row = p.add_in is not None and len(p.add_in) == 1
         args.weight, args.output = address(p.norm_weight), address(out.reduced)
         args.residual_out, args.norm = address(out.residual), address(out.norm)
         args.inverse_width, args.eps, args.weight_bias = 1 / call.columns, p.eps, p.weight_bias
@@ -139,10 +162,28 @@ class ResidualRmsNorm(Epilogue):
         return _rms_norm(residual, params.norm_weight, params.eps, params.weight_bias, out.norm)
 
 
+class SandwichNorm(ResidualRmsNorm):
+    """Gemma's: the sum is normed before the residual joins it."""
+
+    name, reads, norms = "sandwich_norm", ResidualRmsNorm.reads | {"inner_norm_weight"}, 2
+
+    def check(self, params: FusionParams, like: Tensor, whole: Shape, own: Shape) -> None:
+        super().check(params, like, whole, own)
+        check_weight("inner_norm_weight", params.inner_norm_weight, whole[-1:], like)
+
+    def set_arguments(self, args: Structure, call: Call, p: FusionParams, out: FusedOutput) -> None:
+        super().set_arguments(args, call, p, out)
+        args.inner_weight = address(p.inner_norm_weight)
+
+    def in_torch(self, x: Tensor, params: FusionParams, out: FusedOutput) -> Tensor:
+        inner = _rms_norm(x, params.inner_norm_weight, params.eps, params.weight_bias, None)
+        return super().in_torch(inner, params, out)
+
+
 class DualRmsNorm(Epilogue):
     """For rows of [q | kv | rest]: a norm of q, and one of kv."""
 
-    name, reads = "dual_rms_norm", _NORM | {"norm_weight_2", "eps_2"}
+    name, reads, norms = "dual_rms_norm", _NORM | {"norm_weight_2", "eps_2"}, 2
 
     def widths(self, params: FusionParams, columns: int) -> Shape:
         q = check_tensor("norm_weight", params.norm_weight, shape=["Q"]).shape[0]
@@ -156,7 +197,7 @@ class DualRmsNorm(Epilogue):
 
     def check(self, params: FusionParams, like: Tensor, whole: Shape, own: Shape) -> None:
         for name, eps in (("norm_weight", "eps"), ("norm_weight_2", "eps_2")):
-            _check_like(params, name, getattr(params, name).shape, like)
+            check_weight(name, weight := getattr(params, name), weight.shape, like)
             check_number(eps, getattr(params, eps), 0)
         check_number("weight_bias", params.weight_bias)
 
@@ -185,7 +226,8 @@ class DualRmsNorm(Epilogue):
         return _rms_norm(x[:, :q], params.norm_weight, params.eps, bias, out.norm)
 
 
-STORE, QUANTISE, _RESIDUAL_NORM = Store(), Quantise(), ResidualRmsNorm()
+STORE, QUANTISE = Store(), Quantise()
+_RESIDUAL_NORM, _SANDWICH_NORM = ResidualRmsNorm(), SandwichNorm()
 # For each fused op, the epilogue of each FusionOp that it takes beside NONE.
 EPILOGUES: dict[str, dict[int, Epilogue]] = {
     "fused_all_reduce": {FusionOp.RESIDUAL_RMS_NORM.value: _RESIDUAL_NORM},

@@ -1,5 +1,6 @@
 """What a caller passes to the fused ops, and what they return."""
 
+from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from enum import IntEnum
 
@@ -39,6 +40,8 @@ class FusionParams(Record):
     moe: Source | None = None
     keep_norm: bool = True
     keep_reduced: bool = False
+    scattered_num_tokens: Sequence[int] | None = None
+    inner_norm_weight: Tensor | None = None
 
 
 @record
@@ -53,3 +56,10 @@ class FusedOutput(Record):
     scale: Tensor | None = None
     gathered: Tensor | None = None
     norm_2: Tensor | None = None
+
+
+class NormOutput(FusedOutput):
+    """What `all_reduce_rms_norm` returns, which always has these two."""
+
+    norm: Tensor
+    residual: Tensor

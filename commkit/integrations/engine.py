@@ -40,6 +40,10 @@ def all_reduce_norm(group: ProcessGroup, x: Tensor, **fields: object) -> FusedOu
 
 
 def can_fuse(x: Tensor, weight: Tensor | None, residual: Tensor | None) -> bool:
-    if weight is None or (weight.shape, weight.dtype) != (x.shape[-1:], x.dtype):
+    if (
+        weight is None
+        or weight.shape != x.shape[-1:]
+        or weight.dtype not in (x.dtype, torch.float32)
+    ):
         return False
     return residual is None or (residual.shape, residual.dtype) == (x.shape, x.dtype)

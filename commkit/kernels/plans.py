@@ -155,7 +155,8 @@ def pipeline(call: Call, target: Target, *exchange: Header) -> tuple[Header, ...
         raise UnsupportedError(refusal)
     if any(width % call.pack for width in call.widths):
         raise UnsupportedError(f"norms of widths {call.widths} end inside a packet")
-    return target.transport, source, quantiser, Header(f"epilogue/{epilogue}"), *exchange
+    last = Header(f"epilogue/{epilogue}", (("kWideWeights", call.wide_weights),))
+    return target.transport, source, quantiser, last, *exchange
 
 
 def require_tiling(tiling: Tiling | None, call: Call) -> Tiling:

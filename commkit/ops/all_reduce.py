@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.distributed import ReduceOp
 
 from commkit import reference
-from commkit.call import FLOATS, Call, Header, Place, Shape, ceil_div, round_up
+from commkit.call import FLOATS, NO_QUANTISER, Call, Header, Place, Shape, ceil_div, round_up
 from commkit.cases import Case, Problem
 from commkit.checks import check_flag
 from commkit.dispatch import BackendLike, GroupLike, run
@@ -92,8 +92,9 @@ class AllReduce(PlainOp):
                 largest, protocol, target, tilings.flat_tiling(hardware, packets, choices, fan)
             )
         row = hardware, largest.rows, ceil_div(largest.columns, largest.pack), choices
-        # A cluster has room for two reductions, and a row of several parts may take three.
-        may_cluster = not largest.widths and protocol != "staged"
+        # A cluster has room for two reductions, and a quantiser may take one.
+        reductions = largest.fusion.epilogue.norms + (largest.fusion.quantiser != NO_QUANTISER)
+        may_cluster = reductions <= 2 and not largest.widths and protocol != "staged"
         try:
             kernel = _kernel(largest, protocol, target, tilings.row_tiling(*row, may_cluster))
             return plans.fit(largest, kernel, target).kernel

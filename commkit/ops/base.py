@@ -65,9 +65,13 @@ class Op(ABC):
     takes_uneven_rows: ClassVar[bool] = False
     provided: ClassVar[bool] = True  # a provider's method of this name is called
 
-    def __init__(self, function: Function) -> None:
-        self.function, self.name = function, function.__name__
-        self._backend_place = list(inspect.signature(function).parameters).index("backend")
+    def __init__(self, function: Function, name: str = "", family: str = "") -> None:
+        """`family` is the op whose COMMKIT_<OP>_BACKEND it follows, if not its own."""
+        self.function, self.name = function, name or function.__name__
+        self.family = family or self.name
+        parameters = inspect.signature(function).parameters
+        self._backend_place = list(parameters).index("backend")
+        self._backend_is_keyword = parameters["backend"].kind is inspect.Parameter.KEYWORD_ONLY
         OPS[self.name] = self
         add_op_method(self.name, self.using)
 
@@ -76,7 +80,7 @@ class Op(ABC):
         place = self._backend_place
 
         def method(*args: object, **keywords: object) -> object:
-            if len(args) < place:
+            if len(args) < place or self._backend_is_keyword:
                 return self.function(*args, backend=backend, **keywords)
             return self.function(*args[:place], backend, *args[place:], **keywords)
 
@@ -169,6 +173,9 @@ class Op(ABC):
     @abstractmethod
     def expected(self, problem: Problem, rank: int) -> object:
         """By `commkit.reference`."""
+
+    def verify(self, problem: Problem, rank: int, result: Any) -> None:
+        self.check(problem.case, result, problem.expected(rank))
 
     def check(self, case: Case, result: Any, expected: Any) -> None:
         require_same_bits(f"{case}", result, expected)

@@ -2,14 +2,16 @@
 
 from dataclasses import replace
 from functools import partial
+from typing import cast
 
 import torch
 from torch import Tensor
 
+from commkit import reference
 from commkit.call import Call, Header, Place
-from commkit.cases import Case, Problem
+from commkit.cases import Case, Problem, allowed_ulps
 from commkit.dispatch import BackendLike, GroupLike
-from commkit.fusions.params import FusedOutput, FusionParams
+from commkit.fusions.params import FusedOutput, FusionParams, NormOutput
 from commkit.fusions.quantisers import (
     MXFP8,
     NVFP4,
@@ -24,7 +26,7 @@ from commkit.kernels.kernel import Kernel
 from commkit.ops.all_gather import ALL_GATHER, TOKEN_ALL_GATHER
 from commkit.ops.all_reduce import ALL_REDUCE
 from commkit.ops.base import Composition, Question
-from commkit.ops.fused_base import FusedOp
+from commkit.ops.fused_examples import ExemplifiedOp
 from commkit.ops.fused_steps import around
 from commkit.ops.plain import PlainOp, shard_tiling
 from commkit.ops.reduce_scatter import TOKEN_REDUCE_SCATTER
@@ -39,10 +41,11 @@ def fused_all_reduce(
     backend: BackendLike = None,
     fusion_params: FusionParams | None = None,
     *,
+    out: FusedOutput | None = None,
     early_signal: bool | None = None,
 ) -> Tensor | FusedOutput:
     """All-reduce, with MoE before it and residual, RMSNorm and a quantiser after it."""
-    return _ALL_REDUCE.run(tensor, rank, group, backend, fusion_params, early_signal)
+    return _ALL_REDUCE.run(tensor, rank, group, backend, fusion_params, early_signal, out)
 
 
 def fused_reduce_scatter(
@@ -52,10 +55,11 @@ def fused_reduce_scatter(
     backend: BackendLike = None,
     fusion_params: FusionParams | None = None,
     *,
+    out: FusedOutput | None = None,
     early_signal: bool | None = None,
 ) -> Tensor | FusedOutput:
-    """As `fused_all_reduce`, for this rank's rows alone: `T // W + (rank < T % W)` of them."""
-    return _REDUCE_SCATTER.run(tensor, rank, group, backend, fusion_params, early_signal)
+    """As `fused_all_reduce`, for this rank's rows alone."""
+    return _REDUCE_SCATTER.run(tensor, rank, group, backend, fusion_params, early_signal, out)
 
 
 def fused_all_gather(
@@ -66,18 +70,24 @@ def fused_all_gather(
     backend: BackendLike = None,
     fusion_params: FusionParams | None = None,
     *,
+    out: FusedOutput | None = None,
     early_signal: bool | None = None,
 ) -> Tensor | FusedOutput:
     """All-gather of rows `[q | kv | rest]`, with an RMSNorm of q and one of kv."""
-    return _ALL_GATHER.run(tensor, rank, group, backend, fusion_params, early_signal, dim)
+    return _ALL_GATHER.run(tensor, rank, group, backend, fusion_params, early_signal, out, dim)
 
 
-class _WithResidual(FusedOp):
+def _lopsided(ranks: int) -> tuple[int, ...]:
+    """Five rows, most of them on the last rank."""
+    return (1, *[0] * (ranks - 2), 4) if ranks > 1 else (5,)
+
+
+class _WithResidual(ExemplifiedOp):
     adds = True
 
     def example(self, problem: Problem, base: FusionParams) -> list[FusionParams]:
         case, is_split = problem.case, self.scatters or self.is_sharded(base)
-        weight, residual = problem.normal(case.shape[1:]), problem.normal(case.shape)
+        weight, residual = problem.weight(case.shape[1]), problem.normal(case.shape)
         add_in = problem.normal(case.shape) if case.add_in else None
 
         def own(whole: Tensor | None, rank: int) -> Tensor | None:
@@ -85,7 +95,34 @@ class _WithResidual(FusedOp):
 
         kept = residual if case.residual else None
         rows = [(own(kept, rank), own(add_in, rank)) for rank in range(problem.ranks)]
-        return [replace(base, norm_weight=weight, residual=r, add_in=a) for r, a in rows]
+        inner = problem.weight(case.shape[1]) if case.sandwich else None
+        base = replace(base, norm_weight=weight, inner_norm_weight=inner)
+        bias = problem.normal(case.shape[1:]) if case.bias else None
+        return [replace(base, residual=r, add_in=bias if case.bias else a) for r, a in rows]
+
+    def verify(self, problem: Problem, rank: int, result: FusedOutput) -> None:
+        """A sandwich's residual may be off by its inner norm's error. Its norm follows from it."""
+        if not problem.case.sandwich:
+            return super().verify(problem, rank, result)
+        p, expected = problem.params[rank], cast(NormOutput, problem.expected(rank))
+        got, own = cast(NormOutput, result), slice(None)
+        if self.is_sharded(p):  # each rank checks the rows that it has normed
+            own = slice(sum(problem.counts[:rank]), sum(problem.counts[: rank + 1]))
+        kept = [replace(each, keep_reduced=True) for each in problem.params]
+        reduced = getattr(reference, self.family)(problem.inputs, kept)[rank].reduced[own]
+        norm_of = partial(reference.all_reduce_rms_norm, eps=p.eps, weight_bias=p.weight_bias)
+        inner, wanted = (
+            norm_of([reduced], cast(Tensor, p.inner_norm_weight)).norm.double(),
+            expected.residual,
+        )
+        slack = torch.finfo(wanted.dtype).eps * (
+            allowed_ulps(wanted.dtype) * inner.abs() + wanted.abs()
+        )
+        if not ((got.residual.double() - wanted).abs() <= slack).all():
+            raise AssertionError(f"residual of {problem.case}: off by more than its inner norm")
+        expected.residual, expected.norm = got.residual, got.norm.clone()
+        expected.norm[own] = norm_of([got.residual], cast(Tensor, p.norm_weight)).norm
+        self.check(problem.case, result, expected)
 
 
 class FusedAllReduce(_WithResidual):
@@ -134,6 +171,9 @@ class FusedAllReduce(_WithResidual):
             case(shape, moe=MoeFinalize, options={"fusion_op": 0}),
             case(shape, quant=FP8PerGroup(64, True, True), add_in=True, options=sharded | _KEPT),
             case((max(1, ranks - 1), 256), options=sharded),
+            case((3, 1031), weights=torch.float32, bias=True),
+            case(shape, sandwich=True, quant=FP8PerToken(), options=_KEPT),
+            case((5, 256), counts=_lopsided(ranks), sandwich=True, bias=True, options=sharded),
         ]
 
 
@@ -145,10 +185,11 @@ class FusedReduceScatter(_WithResidual):
         return [
             Case(self.name, (ranks + 1, 208), quant=quant, add_in=True),
             Case(self.name, (1, 64), moe=MoeFinalize, options=_KEPT),
+            Case(self.name, (5, 64), counts=_lopsided(ranks), weights=torch.float32, bias=True),
         ]
 
 
-class FusedAllGather(FusedOp):
+class FusedAllGather(ExemplifiedOp):
     plain, adds, gathers = TOKEN_ALL_GATHER, False, True
 
     def unfused(
@@ -160,7 +201,7 @@ class FusedAllGather(FusedOp):
         return Case(self.name, (tokens, hidden), dtype, widths=(hidden // 4 or 1, hidden // 8 or 1))
 
     def example(self, problem: Problem, base: FusionParams) -> list[FusionParams]:
-        q, kv = (problem.normal((width,)) for width in problem.case.widths)
+        q, kv = map(problem.weight, problem.case.widths)
         params = replace(
             base, norm_weight=q, norm_weight_2=kv, total_num_tokens=sum(problem.counts)
         )
@@ -173,6 +214,9 @@ class FusedAllGather(FusedOp):
                 self.name, (ranks + 1, 456), widths=(256, 128), quant=FP8PerGroup(), options=options
             ),
             Case(self.name, (1, 100), widths=(50, 21), options=options),
+            Case(
+                self.name, (5, 96), counts=_lopsided(ranks), widths=(64, 24), weights=torch.float32
+            ),
         ]
 
 

@@ -1,9 +1,8 @@
-"""What the fused collectives share. Their `args` are (x, rank, params, early_signal)."""
+"""What the fused collectives share. Their `args` are (x, rank, params, early_signal, out)."""
 
 import math
 import operator
-from abc import abstractmethod
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable
 from ctypes import Structure
 from dataclasses import replace
 from typing import Any, ClassVar
@@ -12,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from commkit import dispatch, reference
+from commkit import dispatch
 from commkit.call import (
     NO_QUANTISER,
     NO_SOURCE,
@@ -24,10 +23,16 @@ from commkit.call import (
     Shape,
     split_evenly,
 )
-from commkit.cases import Case, Problem, require_close_norm, require_same_bits
-from commkit.checks import REAL_DTYPES, check_flag, check_tensor, check_width
-from commkit.dense import allocator, dense
-from commkit.fusions.epilogues import EPILOGUES, STORE, Epilogue
+from commkit.checks import (
+    REAL_DTYPES,
+    check_counts,
+    check_flag,
+    check_tensor,
+    check_width,
+    row_counts,
+)
+from commkit.dense import dense
+from commkit.fusions.epilogues import EPILOGUES, STORE, WEIGHTS, Epilogue, are_wide
 from commkit.fusions.params import FusedOutput, FusionOp, FusionParams
 from commkit.fusions.quantisers import Quantiser
 from commkit.fusions.sources import Source
@@ -37,10 +42,13 @@ from commkit.kernels.plans import Target
 from commkit.ops.base import Composition, Described, Function, Op, Question, Traffic, Zeros
 from commkit.ops.fused_steps import around
 from commkit.ops.plain import PlainOp
-from commkit.records import check_integers, map_tensors, signature
+from commkit.outputs import Given, Outputs, check_given, filled
+from commkit.records import check_integers, map_tensors, signature, tensors_of
+
+OWN_RANK = "own"  # for a function that takes no rank
 
 
-def _fusion_number(params: FusionParams) -> int:
+def fusion_number(params: FusionParams) -> int:
     """Dynamo makes some integers symbolic, and then miscompares them with enumerations."""
     given = params.fusion_op
     try:
@@ -50,7 +58,7 @@ def _fusion_number(params: FusionParams) -> int:
 
 
 def _check_rank(given: object, place: Place) -> None:
-    if given != place.rank:
+    if given is not OWN_RANK and given != place.rank:
         raise ValueError(
             f"rank must be the caller's rank within the group, {place.rank}, not {given!r}"
         )
@@ -60,10 +68,19 @@ def _as_matrix(x: Tensor) -> Tensor:
     return x if x.dim() == 2 else x.view(-1, x.shape[-1])
 
 
-def _as_runners_take(params: FusionParams, own_rows: slice | None) -> FusionParams:
+def _given(out: object) -> Given:
+    if not isinstance(out, FusedOutput):
+        raise TypeError(f"out must be a FusedOutput, not {type(out).__name__}")
+    return {name: getattr(out, name) for name in FusedOutput._fields}
+
+
+def _as_runners_take(params: FusionParams, own_rows: slice | None, wide: bool) -> FusionParams:
     """`params` itself if nothing has to change. `own_rows` is this rank's part of `add_in`."""
     if own_rows and params.add_in is not None:
         params = replace(params, add_in=params.add_in[own_rows])
+    for name in WEIGHTS if wide else ():
+        if (weight := getattr(params, name)) is not None and weight.dtype != torch.float32:
+            params = replace(params, **{name: weight.float()})
     params = map_tensors(params, dense)
     for name in ("residual", "add_in"):
         if (x := getattr(params, name)) is not None and x.dim() != 2:
@@ -78,6 +95,7 @@ class FusedOp(Op):
     plain: ClassVar[PlainOp]  # the collective in the middle
     scatters: ClassVar[bool] = False  # the results have this rank's rows alone
     gathers: ClassVar[bool] = False  # and here the input has
+    output: ClassVar[type[FusedOutput]] = FusedOutput
 
     def run(
         self,
@@ -87,18 +105,25 @@ class FusedOp(Op):
         backend: dispatch.BackendLike,
         params: FusionParams | None,
         early: bool | None,
+        out: FusedOutput | None,
         dim: int = -1,
     ) -> Tensor | FusedOutput:
         early = early if early is None else check_flag("early_signal", early)
-        if isinstance(params, FusionParams) and (_fusion_number(params) or params.moe is not None):
-            out = dispatch.run(self, group, backend, (x, rank, params, early))
-            return out if _fusion_number(params) else out.reduced
+        if isinstance(params, FusionParams) and (fusion_number(params) or params.moe is not None):
+            result = dispatch.run(self, group, backend, (x, rank, params, early, out))
+            return result if fusion_number(params) else result.reduced
         _check_rank(rank, place := dispatch.place(group))
         if params is not None:
             self.epilogue(params)
         x = check_tensor("tensor", x)
-        op, detail = self.unfused(place, Question(tuple(x.shape), x.dtype, dim), early)
-        return dispatch.run(op, group, backend, (x, detail, None))
+        counts = None if params is None else self.given_counts(params)
+        op, detail = self.unfused(
+            place, Question(tuple(x.shape), x.dtype, dim, counts=counts), early
+        )
+        given = {} if out is None else dict(_given(out))
+        target = given.pop(name := "gathered" if self.gathers else "reduced", None)
+        check_given(given, {name: x}, x.device)
+        return dispatch.run(op, group, backend, (x, detail, target))
 
     def unfused(
         self, place: Place, question: Question, early: bool | None
@@ -109,16 +134,26 @@ class FusedOp(Op):
     def is_sharded(self, params: FusionParams) -> bool:
         return False
 
+    def given_counts(self, params: FusionParams) -> Shape | None:
+        if params.scattered_num_tokens is None:
+            return None
+        splits = (
+            self.scatters or self.is_sharded(params) or (self.gathers and fusion_number(params))
+        )
+        if not splits:
+            raise ValueError("scattered_num_tokens has no meaning where no fusion splits the rows")
+        return row_counts(params.scattered_num_tokens)
+
     def epilogue(self, params: object) -> Epilogue:
         """After the checks that need no tensor."""
         if not isinstance(params, FusionParams):
             raise TypeError(f"fusion_params must be a FusionParams, not {type(params).__name__}")
-        number, known = _fusion_number(params), EPILOGUES[self.name]
+        number, known = fusion_number(params), EPILOGUES[self.family]
         if number and number not in known:
             shown = params.fusion_op.name if isinstance(params.fusion_op, FusionOp) else number
             names = " or ".join(FusionOp(each).name for each in known)
             raise ValueError(f"{self.name} takes fusion_op NONE or {names}, not {shown}")
-        epilogue = known[number] if number else STORE
+        epilogue = known[number].variant(params) if number else STORE
         for name, default in epilogue.unused:
             value = getattr(params, name)
             if value is not default and (default is None or value != default):
@@ -143,7 +178,7 @@ class FusedOp(Op):
         ranks: int,
         matrix: Shape,
     ) -> Call:
-        """Of the params' tensors, only the widths of weights and the dtypes of MoE matter."""
+        """Of the params' tensors, only the widths and dtypes of weights and MoE matter."""
         check_integers(params)
         check_width("tensor", matrix[1])
         sharded, widths = self.is_sharded(params), epilogue.widths(params, matrix[1])
@@ -152,18 +187,36 @@ class FusedOp(Op):
             params.quant.header((*widths, matrix[1])[0], dtype) if params.quant else NO_QUANTISER
         )
         fusion = Fusion(source, epilogue, quantiser, sharded, sharded and bool(params.keep_reduced))
-        counts = split_evenly(matrix[0], ranks) if sharded or self.scatters or self.gathers else ()
-        return Call(self.name, dtype, ranks, matrix[0], matrix[1], counts, 0, widths, "SUM", fusion)
+        (rows, columns), counts = matrix, self.given_counts(params)
+        if counts is None:
+            counts = split_evenly(rows, ranks) if sharded or self.scatters or self.gathers else ()
+        else:
+            check_counts(counts, ranks)
+            if sum(counts) != rows:
+                raise ValueError(
+                    f"there are {rows} rows, but the sum of scattered_num_tokens is {sum(counts)}"
+                )
+        wide = are_wide(dtype, params.norm_weight, params.norm_weight_2, params.inner_norm_weight)
+        return Call(
+            self.family, dtype, ranks, rows, columns, counts, 0, widths, "SUM", fusion, False, wide
+        )
 
     def key(
-        self, x: Tensor | None, rank: int, params: FusionParams, early: bool | None
+        self, x: object, rank: int, params: FusionParams, early: object, out: object
     ) -> Hashable:
-        return signature(x), rank, signature(params), early
+        return signature(x), rank, signature(params), early, out is None or signature(out)
 
     def describe(
-        self, place: Place, x: Tensor | None, rank: int, params: FusionParams, early: bool | None
+        self,
+        place: Place,
+        x: Tensor | None,
+        rank: int,
+        params: FusionParams,
+        early: bool | None,
+        out: FusedOutput | None,
     ) -> Described:
         _check_rank(rank, place)
+        rank = place.rank
         epilogue = self.epilogue(params)
         if params.moe is None:
             shape = tuple((like := check_tensor("tensor", x, dtypes=REAL_DTYPES)).shape)
@@ -175,14 +228,13 @@ class FusedOp(Op):
         if not shape or (is_split and len(shape) != 2):
             raise ValueError(f"tensor must have shape [T, H], not {list(shape)}")
         total, columns = params.total_num_tokens, shape[-1]
-        whole = (total, columns) if self.gathers else shape
+        counts = self.given_counts(params)
+        whole = (total or sum(counts or ()), columns) if self.gathers else shape
         call = self.call(epilogue, params, like.dtype, place.size, (math.prod(whole[:-1]), columns))
         own = (call.counts[rank], columns) if is_split else shape
         if self.gathers and (total < 0 or shape != own):
-            raise ValueError(
-                f"total_num_tokens={total} gives rank {rank} {own[0]} rows, "
-                f"but tensor has {shape[0]}"
-            )
+            source = "scattered_num_tokens" if counts else f"total_num_tokens={total}"
+            raise ValueError(f"{source} gives rank {rank} {own[0]} rows, but tensor has {shape[0]}")
         if total and total != call.rows:
             raise ValueError(f"total_num_tokens is {total}, but tensor has {call.rows} rows")
         epilogue.check(params, like, whole, own)
@@ -195,61 +247,54 @@ class FusedOp(Op):
             results.update(
                 zip(quant.outputs, quant.layouts(leading, shapes["norm"][-1]), strict=True)
             )
+        if out is not None:
+            check_given(_given(out), results, like.device)
         return Described(
             call if early is None else call._replace(early_signal=early), like.device, results
         )
 
-    def wrap(
-        self,
-        described: Described,
-        run: Runner,
-        rank: int,
-        x: Tensor | None,
-        _: int,
-        params: FusionParams,
-        early: object,
-    ) -> Function:
-        counts, own_rows = described.call.counts, None
-        if counts and params.add_in is not None and len(params.add_in) != counts[rank]:
+    def wrap(self, described: Described, run: Runner, rank: int, *args: Any) -> Function:
+        (x, _, params, _, out), output = args, self.output
+        counts, wide, own_rows = described.call.counts, described.call.wide_weights, None
+        add_in = params.add_in
+        if counts and add_in is not None and add_in.dim() == 2 and len(add_in) != counts[rank]:
             own_rows = slice(sum(counts[:rank]), sum(counts[: rank + 1]))
-        new = [
-            (name, allocator(each, described.device)) for name, each in described.results.items()
-        ]
+        outputs = Outputs(described.results, described.device)
+        fits = x is None or (x.dim() == 2 and dense(x) is x)
+        fits = fits and _as_runners_take(params, own_rows, wide) is params
 
-        def as_given(
-            x: Tensor | None, rank: int, params: FusionParams, early: object
-        ) -> FusedOutput:
-            out = FusedOutput()
-            for name, allocate in new:
-                setattr(out, name, allocate())
-            run(x, params, out)
+        def as_given(x: Tensor | None, rank: int, params: FusionParams, *_: object) -> FusedOutput:
+            run(x, params, out := output(**outputs.new()))
             return out
 
         def adapted(
-            x: Tensor | None, rank: int, params: FusionParams, early: object
+            x: Tensor | None, rank: int, params: FusionParams, _: object, out: FusedOutput | None
         ) -> FusedOutput:
-            results = {name: allocate() for name, allocate in new}
-            flat = {name: t if name == "scale" else _as_matrix(t) for name, t in results.items()}
-            source = x if x is None else _as_matrix(dense(x))
-            run(source, _as_runners_take(params, own_rows), FusedOutput(**flat))
-            return FusedOutput(**results)
+            if not fits:
+                x = x if x is None else _as_matrix(dense(x))
+                params = _as_runners_take(params, own_rows, wide)
+            given = {} if out is None else vars(out)
+            inputs = [*tensors_of(params), *([] if x is None else [x])]
+            targets = outputs.targets(given, inputs, {"residual": params.residual})
+            flat = (
+                targets
+                if fits
+                else {n: t if n == "scale" else _as_matrix(t) for n, t in targets.items()}
+            )
+            run(x, params, FusedOutput(**flat))
+            return output(**filled(given, targets))
 
-        fits = x is None or (x.dim() == 2 and dense(x) is x)
-        return as_given if fits and _as_runners_take(params, own_rows) is params else adapted
+        return as_given if fits and out is None else adapted
 
-    def trace(
-        self,
-        traced: Function,
-        place: Place,
-        x: Tensor | None,
-        rank: int,
-        params: FusionParams,
-        early: object,
-    ) -> FusedOutput:
+    def trace(self, traced: Function, place: Place, *args: Any) -> FusedOutput:
+        x, rank, params, early, out = args
         _check_rank(rank, place)
         names = self.epilogue(params).outputs(params)
         names += params.quant.outputs if params.quant is not None else ()
-        return FusedOutput(**dict(zip(names, traced(x, rank, params, early))))  # noqa: B905
+        tensors = traced(x, place.rank, params, early, None)
+        results, given = dict(zip(names, tensors)), {} if out is None else _given(out)  # noqa: B905
+        check_given(given, results, tensors[0].device)
+        return self.output(**filled(given, results))
 
     def results(self, run: Function, *args: Any) -> list[Tensor]:
         out, params = run(*args), args[2]
@@ -259,7 +304,7 @@ class FusedOp(Op):
         )
         return [getattr(out, name) for name in names]
 
-    def summary(self, call: Call, x: object, rank: int, p: FusionParams, early: object) -> str:
+    def summary(self, call: Call, x: object, rank: int, p: FusionParams, *_: object) -> str:
         return f"{[call.rows, call.columns]}, {p.eps=}, {p.eps_2=}, {p.weight_bias=}".replace(
             "p.", ""
         )
@@ -302,8 +347,16 @@ class FusedOp(Op):
             Composition([call.part(self.plain.name)], lambda *parts: around(call, rows, *parts), 2)
         ]
 
+    def fits(self, method: Function, call: Call) -> bool:
+        """A provider's method may be older than these forms, and would pass over them."""
+        is_sandwich = call.fusion and call.fusion.epilogue.name == "sandwich_norm"
+        is_usual = not call.counts or call.counts == split_evenly(call.rows, call.ranks)
+        return is_usual and not (is_sandwich or call.wide_weights)
+
     def through(self, method: Function, call: Call, group: Group) -> Runner:
         def run(x: Tensor | None, params: FusionParams, out: FusedOutput) -> None:
+            if params.add_in is not None and out.residual is not None:
+                params = replace(params, add_in=params.add_in.expand_as(out.residual).contiguous())
             result = method(x, group.rank, group, fusion_params=params)
             result = FusedOutput(reduced=result) if isinstance(result, Tensor) else result
             for name, target in vars(out).items():
@@ -311,80 +364,6 @@ class FusedOp(Op):
                     target.copy_(getattr(result, name))
 
         return run
-
-    def explained(self, place: Place, question: Question) -> Call:
-        params, shape = question.params or FusionParams(), question.shape
-        epilogue = self.epilogue(params)
-        if not (params.fusion_op or params.moe):
-            op, detail = self.unfused(place, question, None)
-            return op.call(place, shape, question.dtype, detail)[0]
-        if not shape or question.dtype not in REAL_DTYPES:
-            raise ValueError(
-                f"{self.name} takes rows of floats, not {list(shape)} of {question.dtype}"
-            )
-        rows = params.total_num_tokens or math.prod(shape[:-1]) * (
-            place.size if self.gathers else 1
-        )
-        return self.call(epilogue, params, question.dtype, place.size, (rows, shape[-1]))
-
-    def workload(self, tokens: int, hidden: int, dtype: torch.dtype, ranks: int) -> Case:
-        return Case(self.name, (tokens, hidden), dtype)
-
-    def prepared(self, case: Case, ranks: int, fusions: Sequence[FusionParams]) -> list[Call]:
-        def is_ours(p: FusionParams) -> bool:
-            number = FusionOp(_fusion_number(p))
-            return number in EPILOGUES[self.name] if number else bool(p.moe) and not self.gathers
-
-        examples = [
-            replace(p, total_num_tokens=case.shape[0] * bool(p.fusion_op))
-            for p in fusions
-            if is_ours(p)
-        ]
-        return [
-            self.explained(Place(0, ranks), Question(case.shape, case.dtype, params=p))
-            for p in examples
-        ]
-
-    @abstractmethod
-    def example(self, problem: Problem, base: FusionParams) -> list[FusionParams]:
-        """Every rank's params, with the epilogue's tensors."""
-
-    def draw(self, problem: Problem) -> None:
-        case, (tokens, hidden) = problem.case, problem.case.shape
-        rows = problem.counts if self.gathers else (tokens,) * problem.ranks
-        problem.inputs = [problem.addends((count, hidden)) for count in rows]
-        base = replace(
-            FusionParams(FusionOp(min(EPILOGUES[self.name])), quant=case.quant),
-            **case.options,  # type: ignore[arg-type]
-        )
-        params = self.example(problem, base) if base.fusion_op else [base] * problem.ranks
-        if case.moe:
-            params = [
-                replace(p, moe=case.moe.example(problem, tokens, hidden, case.experts))
-                for p in params
-            ]
-        problem.params = params
-
-    def arguments(self, problem: Problem, rank: int) -> tuple[object, ...]:
-        return problem.inputs[rank], rank, problem.params[rank], None
-
-    def perform(self, problem: Problem, rank: int, method: Function, group: object) -> object:
-        return method(problem.inputs[rank], rank, group, fusion_params=problem.params[rank])
-
-    def expected(self, problem: Problem, rank: int) -> object:
-        return getattr(reference, self.name)(problem.inputs, problem.params)[rank]
-
-    def check(self, case: Case, result: Any, expected: Any) -> None:
-        if isinstance(expected, Tensor):
-            return require_same_bits(f"{case}", result, expected)
-        if case.quant and result.norm is not None:  # of the kernel's own norm
-            expected.quant, expected.scale = reference.quantise(result.norm, case.quant)
-        for name, wanted in vars(expected).items():
-            got, label = getattr(result, name), f"{name} of {case}"
-            if got is not None and wanted is not None:
-                (require_close_norm if "norm" in name else require_same_bits)(label, got, wanted)
-            elif got is not wanted:
-                raise AssertionError(f"{label} is {'missing' if got is None else 'not None'}")
 
     def baseline(self, call: Call, zeros: Zeros, peers: ProcessGroup | None) -> Function:
         return self.plain.baseline(call, zeros, peers)

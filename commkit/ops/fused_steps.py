@@ -53,7 +53,9 @@ def _step(call: Call, group: Group, rows: int, fusion: Fusion) -> Runner:
     is_copy = fusion.epilogue in (STORE, QUANTISE) and fusion.source == NO_SOURCE
     if not rows or (is_copy and fusion.quantiser == NO_QUANTISER):
         return lambda x, params, out: None
-    local = call.part("fused_all_reduce", rows=rows, counts=(), widths=call.widths, fusion=fusion)
+    local = call._replace(
+        op="fused_all_reduce", rows=rows, counts=(), fusion=fusion, early_signal=None
+    )
     return launcher_of(group).local(local) or partial(_in_torch, fusion, call.dtype)
 
 

@@ -94,4 +94,4 @@ class Send(_OnLink):
         return []
 
 
-_SEND, _RECV = Send(send), _OnLink(recv)
+_SEND, _RECV = Send(send, family=BROADCAST.name), _OnLink(recv, family=BROADCAST.name)

@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable, Sequence
 from ctypes import Structure
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -14,7 +15,7 @@ from commkit.cases import Case, Problem, require_close_norm
 from commkit.checks import REAL_DTYPES, check_number, check_tensor, check_width
 from commkit.dense import address, dense, has_dense_rows, require_writable
 from commkit.dispatch import BackendLike, GroupLike, run
-from commkit.fusions.epilogues import scale_rows, sum_of_squares
+from commkit.fusions.epilogues import are_wide, check_weight, scale_rows, sum_of_squares
 from commkit.fusions.params import FusionParams
 from commkit.group.group import Group
 from commkit.kernels import plans, tilings
@@ -52,12 +53,12 @@ class QkNorm(Op):
 
     def describe(self, place: Place, q: Tensor, k: Tensor, *rest: Tensor) -> Described:
         check_tensor("q", q, shape="TQ", dtypes=REAL_DTYPES)
-        like = partial(check_tensor, dtypes=(q.dtype,), device=q.device)
-        like("k", k, shape=(q.shape[0], "K"))
+        check_tensor("k", k, shape=(q.shape[0], "K"), dtypes=(q.dtype,), device=q.device)
         for name, x, weight in zip("qk", (q, k), rest, strict=False):
-            like(f"{name}_weight", weight, shape=x.shape[1:])
+            check_weight(f"{name}_weight", weight, x.shape[1:], q)
         check_number("eps", rest[2], 0)
         call = self.explained(place, Question((*q.shape, k.shape[1]), q.dtype))
+        call = call._replace(wide_weights=are_wide(q.dtype, *rest[:2]))
         return Described(
             call, q.device, {"q": Layout(q.shape, q.dtype), "k": Layout(k.shape, q.dtype)}
         )
@@ -66,6 +67,8 @@ class QkNorm(Op):
         def in_place(q: Tensor, k: Tensor, q_weight: Tensor, k_weight: Tensor, eps: float) -> None:
             require_writable("q", q)
             require_writable("k", k)
+            if described.call.wide_weights:
+                q_weight, k_weight = q_weight.float(), k_weight.float()
             q, k = q.detach() if q.requires_grad else q, k.detach() if k.requires_grad else k
             dense_q, dense_k = (
                 q if has_dense_rows(q) else dense(q),
@@ -97,7 +100,8 @@ class QkNorm(Op):
     def kernel(self, largest: Call, protocol: str, target: plans.Target) -> Kernel:
         pieces = sum(ceil_div(width, WARP * largest.pack) for width in largest.widths)
         tiling = tilings.qk_tiling(target.hardware, largest.rows, pieces, target.ranks)
-        own = Header("kernels/qk_norm", (("kPass", _PASSES.get(protocol, 0)),))
+        constants = ("kPass", _PASSES.get(protocol, 0)), ("kWideWeights", largest.wide_weights)
+        own = Header("kernels/qk_norm", constants)
         return Kernel(
             (own,), largest.dtype, target.ranks, 1, plans.require_tiling(tiling, largest), 1
         )
@@ -149,6 +153,9 @@ class QkNorm(Op):
 
         return [Composition([call.part("all_reduce", dtype=torch.float32, columns=2)], build, 2)]
 
+    def fits(self, method: Function, call: Call) -> bool:
+        return not call.wide_weights
+
     def through(self, method: Function, call: Call, group: Group) -> Runner:
         return lambda *operands: method(*operands[:4], group, operands[4])
 
@@ -170,13 +177,12 @@ class QkNorm(Op):
 
     def cases(self, ranks: int) -> list[Case]:
         wide = Case(self.name, (5, 1024), widths=(768, 128), options={"eps": 0.5})
-        return [wide, Case(self.name, (3, 40), torch.float32, widths=(21, 7))]
+        narrow = Case(self.name, (3, 40), torch.float32, widths=(21, 7))
+        return [wide, narrow, replace(wide, weights=torch.float32)]
 
     def draw(self, problem: Problem) -> None:
         problem.inputs = [problem.addends(problem.case.shape) for _ in range(problem.ranks)]
-        problem.params = [
-            [problem.normal((n,)) for n in problem.case.widths] for _ in problem.inputs
-        ]
+        problem.params = [[problem.weight(n) for n in problem.case.widths] for _ in problem.inputs]
 
     def arguments(self, problem: Problem, rank: int) -> tuple[object, ...]:
         return (

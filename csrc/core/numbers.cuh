@@ -69,6 +69,11 @@ struct Widened {
 
 using Floats = Widened<>;
 
+DEVICE Packet negative_zeros() {
+  constexpr u32 kSigns = kPack == 8 ? 0x80008000 : 0x80000000;
+  return {{kSigns, kSigns, kSigns, kSigns}};
+}
+
 template <class E = Element>
 DEVICE Packet rounded_sum(Packet a, Packet b) {
   UNROLL for (int w = 0; w < 4; ++w) {

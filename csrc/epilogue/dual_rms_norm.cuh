@@ -23,11 +23,11 @@ struct Epilogue {
     Tile q = tile, kv = tile;
     q.width = args.width, q.offset = u64{tile.row} * args.width;
     kv.width = args.width_2, kv.offset = u64{tile.row} * args.width_2;
-    Packets weight;
+    Weights weight[kPackets];
     UNROLL for (int v = 0; v < kPackets; ++v) {
       kv.column[v] -= args.width;  // columns of q wrap to past the end
-      weight[v] = q.has(v) ? load_masked<false>(args.weight, q.column[v], q.width)
-                           : load_masked<false>(args.weight_2, kv.column[v], kv.width);
+      weight[v] = q.has(v) ? load_weights(args.weight, q.column[v], q.width)
+                           : load_weights(args.weight_2, kv.column[v], kv.width);
     }
 
     const float q_squares = row_sum_of_squares(reducer, tile, x, [&](int v) { return q.has(v); });

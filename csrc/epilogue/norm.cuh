@@ -10,11 +10,27 @@ DEVICE float inverse_rms(float sum_of_squares, float inverse_width, float eps) {
   return inverse_sqrt(sum_of_squares * inverse_width + eps);
 }
 
-DEVICE Packet normed(Packet x, float inverse_rms, Packet weight, float weight_bias) {
+// The weights of one packet. With kWideWeights they are fp32, and so take two elements each.
+struct Weights {
+  Packet part[1 + kWideWeights];
+};
+
+DEVICE Weights load_weights(const Element* all, u32 column, u32 width) {
+  if constexpr (!kWideWeights) return {{load_masked<false>(all, column, width)}};
+  Weights weights;
+  UNROLL for (int half = 0; half < 1 + kWideWeights; ++half) {
+    const u32 end = column < width ? 2 * width : 0;
+    weights.part[half] = load_masked<false>(all, 2 * column + half * kPack, end);
+  }
+  return weights;
+}
+
+DEVICE Packet normed(Packet x, float inverse_rms, const Weights& weights, float weight_bias) {
   Floats result(x);
-  const Floats gain(weight);
+  const Floats narrow(weights.part[0]);
   UNROLL for (int i = 0; i < kPack; ++i) {
-    result.at[i] = result.at[i] * inverse_rms * (weight_bias + gain.at[i]);
+    const float gain = kWideWeights ? as_float(weights.part[i / 4].word[i % 4]) : narrow.at[i];
+    result.at[i] = result.at[i] * inverse_rms * (weight_bias + gain);
   }
   return result.rounded();
 }

@@ -83,7 +83,7 @@ KERNEL(Arguments args) {
   begin_kernel(args.team);
 
   const bool holds = thread_index() >= kTraders;
-  Packets weight;
+  Weights weight[kPackets];
   FOR_EACH_ROW(index, args.matrix) {
     const u64 first = u64{index} * kTokens;
     const u32 tokens = kTokens == 1 ? 1 : lesser<u64>(args.matrix.shard[0].end - first, kTokens);
@@ -101,7 +101,7 @@ KERNEL(Arguments args) {
       x[t][v] = load_masked(row(t, v), place[v].column, width(t, v));
       const Element* weights = place[v].is_k ? args.k_weight : args.q_weight;
       if (t == kTokens - 1 && !again) {
-        weight[v] = load_masked<false>(weights, place[v].column, place[v].width);
+        weight[v] = load_weights(weights, place[v].column, place[v].width);
       }
     });
     if (kPass == kWhole && !(kOneRow && holds)) channel.next_tile();

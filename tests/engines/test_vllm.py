@@ -274,6 +274,22 @@ def traced_layers():
 
     traced = make_fx(with_the_sum, tracing_mode="symbolic")(*operands)
     assert fuse_all(traced.graph) == 1 and "'norm reduced'" in traced.graph.python_code("self").src
+
+    def sandwich(inner_eps, x, residual, weight, _):
+        total = torch.ops.vllm.all_reduce(x, group_name=group.unique_name)
+        inner = ir.rms_norm(total, weight.float() + 1.0, inner_eps)
+        return ir.fused_add_rms_norm(inner, residual, weight.float() + 1.0, 1e-5)
+
+    for inner_eps in (1e-3, 1e-5):  # the fusion has one eps
+        traced = make_fx(functools.partial(sandwich, inner_eps), select_decomp_table())(*operands)
+        assert fuse_all(traced.graph) == 1
+        traced.recompile()
+        assert ("rms_norm" in traced.code) == (inner_eps != 1e-5)
+    weights = {"norm_weight": weight[0], "inner_norm_weight": weight[0], "weight_bias": 1}
+    params = commkit.FusionParams(1, residual=residual, eps=1e-5, **weights)
+    out = commkit.reference.fused_all_reduce(xs, [params] * 2)[0]
+    for got, expected in zip(traced(*operands), (out.norm, out.residual), strict=True):
+        require_same_bits("the sandwich", got, expected)
     group.destroy()
 
 

@@ -69,6 +69,8 @@ def _tensors(*values):
     for value in values:
         if isinstance(value, torch.Tensor):
             yield value
+        elif isinstance(value, tuple | list):
+            yield from _tensors(*value)
         elif hasattr(value, "__dataclass_fields__"):
             yield from _tensors(*vars(value).values())
 
@@ -208,7 +210,7 @@ def _operands(problem, rank):
     with (
         mock.patch("commkit.dispatch.eager.run", run),
         mock.patch("commkit.ops.plain.allocator", _dirty),
-        mock.patch("commkit.ops.fused_base.allocator", _dirty),
+        mock.patch("commkit.outputs.allocator", _dirty),
     ):
         return problem.run(rank), given
 

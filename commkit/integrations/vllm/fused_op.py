@@ -30,6 +30,7 @@ def _run(
     x: Tensor,
     residual: Tensor | None,
     weight: Tensor,
+    inner_weight: Tensor | None,
     scale: Tensor | None,
     eps: float,
     weight_bias: float,
@@ -43,6 +44,7 @@ def _run(
         x,
         residual=residual,
         norm_weight=weight,
+        inner_norm_weight=inner_weight,
         eps=eps,
         weight_bias=weight_bias,
         quant=_quantiser(quant, scale),
@@ -53,7 +55,7 @@ def _run(
 
 
 def _fake(x: Tensor, *rest: object) -> list[Tensor]:
-    quant, names, shape = str(rest[5]), str(rest[6]).split(), tuple(x.shape)
+    quant, names, shape = str(rest[6]), str(rest[7]).split(), tuple(x.shape)
     layouts = dict.fromkeys(("norm", "residual", "reduced"), Layout(shape, x.dtype))
     if quantiser := _quantiser(quant, x):
         layouts.update(

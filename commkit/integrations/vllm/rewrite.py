@@ -1,6 +1,8 @@
 """Turns each all-reduce of a graph, with the norm and the quantiser after it, into one node."""
 
 import operator
+from collections.abc import Iterator
+from typing import NamedTuple, cast
 
 import torch
 import vllm.distributed.parallel_state  # registers the all-reduce
@@ -20,31 +22,52 @@ def _arguments(node: Node) -> dict[str, object]:
     return {**dict(zip(names, node.args, strict=False)), **node.kwargs}
 
 
-def _fuse(graph: Graph, total: Node, norm: Node) -> bool:
-    (x, group), given = _arguments(total).values(), _arguments(norm)
-    residual, weight = given.get("x_residual"), given["weight"]
-    if group not in fused_op.groups or not isinstance(weight, Node) or given.get("variance_size"):
-        return False
-    weight, bias = patterns.weight_and_bias(weight)
-    if isinstance(residual, Node) and patterns.origin(residual) is total:
-        residual = given["x"]  # the sum is the second addend
-    added = value(residual) if isinstance(residual, Node) else None
-    if not can_fuse(value(total), value(weight), added):
-        return False
+class _Norm(NamedTuple):
+    node: Node
+    weight: Node
+    residual: Node | None
+    eps_and_bias: tuple[object, float]
+
+
+def _norms_of(x: Node) -> Iterator[_Norm]:
+    """Those that commkit can fuse."""
+    for node in [user for user in patterns.users(x) if user.target in _NORMS]:
+        given = _arguments(node)
+        residual, weight = cast(Node | None, given.get("x_residual")), given["weight"]
+        if not isinstance(weight, Node) or given.get("variance_size"):
+            continue
+        weight, bias = patterns.weight_and_bias(weight)
+        if residual is not None and patterns.origin(residual) is x:
+            residual = cast(Node, given["x"])  # `x` is the second addend
+        if can_fuse(value(x), value(weight), None if residual is None else value(residual)):
+            yield _Norm(node, weight, residual, (given["epsilon"], bias))
+
+
+def _forms(total: Node) -> Iterator[tuple[_Norm, Node | None]]:
+    """Each norm to fuse, and the inner weight if it is the second of Gemma's sandwich."""
+    for first in _norms_of(total):
+        for second in _norms_of(first.node) if first.residual is None else ():
+            if second.residual is not None and second.eps_and_bias == first.eps_and_bias:
+                yield second, first.weight
+        yield first, None
+
+
+def _fuse(graph: Graph, total: Node, found: _Norm, inner_weight: Node | None) -> bool:
+    (x, group), (norm, weight, residual, _) = _arguments(total).values(), found
 
     # Without a residual, the new one is the sum.
     replaced = {"norm": norm, "residual": total}
-    if added is not None:
+    if residual is not None:
         results = patterns.items(norm)
         replaced = {name: results[i] for i, name in enumerate(("norm", "residual")) if i in results}
         replaced["reduced"] = total
     quant = patterns.quantiser_after(replaced["norm"]) if "norm" in replaced else None
-    inputs = x, residual, weight, quant.scale if quant else None
+    inputs = x, residual, weight, inner_weight, quant.scale if quant else None
     first_use = min(total.users)
     if any(isinstance(each, Node) and each >= first_use for each in inputs):
         return False
     replaced |= quant.outputs if quant else {}
-    numbers = given["epsilon"], bias, quant.spec if quant else "none"
+    numbers = *found.eps_and_bias, quant.spec if quant else "none"
 
     def add_node(names: list[str]) -> Node:
         arguments = (*inputs, *numbers, " ".join(names), group)
@@ -76,6 +99,6 @@ def fuse_all(graph: Graph) -> int:
     """Returns how many all-reduces it has fused."""
     fused = 0
     for total in list(graph.find_nodes(op="call_function", target=_ALL_REDUCE)):
-        norms = [user for user in patterns.users(total) if user.target in _NORMS]
-        fused += any(_fuse(graph, total, norm) for norm in norms)
+        if _arguments(total)["group_name"] in fused_op.groups:
+            fused += any(_fuse(graph, total, *form) for form in _forms(total))
     return fused

@@ -1,0 +1,108 @@
+"""The forms of the fused norm, on values that are worked out in the tests."""
+
+import subprocess
+import sys
+
+import pytest
+import torch
+from helpers import device, rank
+
+import commkit
+from commkit import FusedOutput, FusionOp, FusionParams, all_reduce_rms_norm
+
+KINDS = ["cpu", pytest.param("gpu", marks=pytest.mark.gpu)]
+
+
+def rows(value, count=3, dtype=torch.bfloat16):
+    return torch.full((count, 64), value, dtype=dtype, device=device())
+
+
+def values(*tensors):
+    return [x.unique().tolist() for x in tensors]
+
+
+def literal_forms():
+    x, weight = rows(rank() + 1), rows(5)[0]
+    out = all_reduce_rms_norm(x, weight, eps=0)
+    assert values(out.residual, out.norm) == [[3], [5]]
+    wide = rows(257, dtype=torch.float32)[0]  # which bf16 does not hold
+    out = all_reduce_rms_norm(x, wide, rows(-7), eps=0, weight_bias=-256)
+    assert values(out.residual, out.norm) == [[-4], [-1]]
+
+    given = {"residual": rows(2), "norm_weight": weight, "add_in": rows(4)[0], "eps": 0}
+    params = FusionParams(FusionOp.RESIDUAL_RMS_NORM, inner_norm_weight=rows(10)[0], **given)
+    out = commkit.fused_all_reduce(x, rank(), None, None, params)
+    assert values(out.residual, out.norm) == [[16], [5]]
+
+    given["residual"] = rows(2, (0, 3)[rank()])
+    params = FusionParams(FusionOp.RS_RESIDUAL_RMS_NORM, scattered_num_tokens=[0, 3], **given)
+    out = commkit.fused_reduce_scatter(x, rank(), None, None, params)
+    assert values(out.residual, out.norm) == ([[9], [5]] if rank() else [[], []])
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_each_form_on_literal_values(request, kind):
+    request.getfixturevalue(kind)(2).run(literal_forms)
+
+
+def into_given_tensors(compiled):
+    def layer(x, weight, residual, out):
+        return all_reduce_rms_norm(x, weight, residual, eps=0, out=out)
+
+    layer = torch.compile(layer, fullgraph=True, backend="aot_eager") if compiled else layer
+    weight, residual, norm = rows(5)[0], rows(1), rows(0)
+    for total in (3, 5):  # the second call takes the remembered route
+        out = layer(rows(1), weight, residual, FusedOutput(norm, residual))
+        assert out.residual is residual and out.norm is norm
+        assert values(residual, norm) == [[total], [5]]
+
+    x, strided = rows(1), rows(0, 6)[::2]
+    out = layer(x, weight, rows(1), FusedOutput(x, strided))
+    assert values(x, strided, strided._base[1::2]) == [[5], [3], [0]]
+    assert values(layer(rows(1), weight, None, FusedOutput(norm)).residual) == [[2]]
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("kind", KINDS)
+def test_out_is_written_and_may_be_an_input(request, kind, compiled):
+    request.getfixturevalue(kind)(2).run(into_given_tensors, compiled)
+
+
+def bad_outputs():
+    x, weight, both = rows(1), rows(5)[0], rows(0)
+    for out, text in (
+        (FusedOutput(both, both), "out.residual and out.norm overlap"),
+        (FusedOutput(rows(0, 4)), r"out.norm must have shape \[3, 64\]"),
+        (FusedOutput(quant=both), "out.quant is given, but this call makes only norm, residual"),
+        (FusedOutput(both[0].expand(3, 64)), "must not be an expanded view"),
+        (both, "out must be a FusedOutput, not Tensor"),
+    ):
+        with pytest.raises((TypeError, ValueError), match=text):
+            all_reduce_rms_norm(x, weight, out=out)
+    assert values(both, commkit.all_reduce(x)) == [[0], [2]]
+
+
+def test_a_bad_out_is_named_before_anything_is_sent(cpu):
+    cpu(2).run(bad_outputs)
+
+
+CALLER = """
+from torch import Tensor
+import commkit
+
+def layer(x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    out = commkit.all_reduce_rms_norm(x, weight)
+    return (
+        out.norm,
+        out.residual,
+        out.quant,  # type: ignore[return-value]
+    )
+"""
+
+
+def test_a_type_checker_knows_the_results_as_tensors():
+    command = sys.executable, "-m", "mypy", "--warn-unused-ignores", "--follow-imports=silent"
+    done = subprocess.run(
+        [*command, "--config-file=", "-c", CALLER], capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stdout
