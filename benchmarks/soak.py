@@ -19,12 +19,12 @@ from commkit.selection.registry import labels
 
 HIDDEN = 1032
 TOKENS = (1, 1, 2, 3, 5, 8, 17, 64, 300)
-GRAPHS, STEPS_PER_GRAPH, EAGER_STEPS = 6, 60, 4
+GRAPHS, STEPS_PER_GRAPH, EAGER_STEPS, PER_STEP = 6, 60, 4, 9
 PROVIDERS = ("ipc", "mnnvl", "triton_rsag", "shm")
 
 
 class Soak:
-    """Each step sends new values through five collectives, and counts wrong results on the device.
+    """Each step sends new values through nine collectives, and counts wrong results on the device.
 
     Values are small integers, different on each rank, so that every rank knows every exact result.
     """
@@ -43,6 +43,7 @@ class Soak:
             -3, 4, shape, generator=generator, device=group.device
         ).bfloat16()
         self.sums = self.table.sum(0)
+        self.largest = torch.cat(list(self.table), 1).argmax(1)
         self.rows = torch.arange(max(TOKENS), device=group.device)
         self.wrong = torch.zeros((), dtype=torch.int64, device=group.device)
         self.weight = self.table.new_ones(HIDDEN)
@@ -56,6 +57,7 @@ class Soak:
 
     def step(self, tokens: int, counts: list[int], backends: list[str | None]) -> None:
         rank = self.group.rank
+        own = slice(sum(counts[:rank]), sum(counts[: rank + 1]))
         rows = self.rows.add_(37).remainder_(len(self.sums))[:tokens]
         x, total = self.table[rank, rows], self.sums[rows]
         if self.group.topology.on_gpu and self.own.random() < 0.2:
@@ -69,12 +71,25 @@ class Soak:
         )
         fused = commkit.fused_all_reduce(x, rank, None, backends[3], params)
         columns = commkit.all_gather(fused.norm, None, -1, backends[0])
+        again, numbers = commkit.token_all_gather((shard, rows[own]), None, counts, backends[1])
+        _, largest = commkit.sharded_argmax(x, rank * HIDDEN, backend=backends[2])
         x.fill_(torch.nan)
+        self.to_experts_and_back(total[own], rows[own], max(counts), backends[3])
 
-        sums = torch.stack([summed, gathered, fused.residual / 2])
+        sums = torch.stack([summed, gathered, again, fused.residual / 2])
+        self.wrong += (numbers != rows).any() | (largest != self.largest[rows]).any()
         copies: Tensor = columns.view(tokens, -1, HIDDEN)
         self.wrong += (sums != total).any() | (copies != fused.norm[:, None]).any()
-        self.collectives += 5
+        self.collectives += PER_STEP
+
+    def to_experts_and_back(self, x: Tensor, rows: Tensor, most: int, backend: str | None) -> None:
+        """A rank has one expert, which multiplies by the rank's number plus one."""
+        ranks, rank = self.group.size, self.group.rank
+        ids = torch.stack([rows % (ranks + 1), rows // 7 % (ranks + 1)], 1) - 1
+        got = commkit.moe_dispatch(x, ids, num_experts=ranks, max_tokens=most, backend=backend)
+        back = commkit.moe_combine(got.tensor.float() * (rank + 1), got, backend=backend)
+        gain = ids[:, :1] + 1 + (ids[:, 1:] + 1) * (ids[:, 1:] != ids[:, :1])
+        self.wrong += (back != x.float() * gain).any()
 
     def capture(self) -> torch.cuda.CUDAGraph:
         steps, graph = [self.draw() for _ in range(STEPS_PER_GRAPH)], torch.cuda.CUDAGraph()
@@ -110,7 +125,7 @@ def soak(collectives: int) -> list[dict[str, Any]]:
             time.sleep(state.own.random() / 200)
         for graph in state.shared.sample(graphs, len(graphs)):
             graph.replay()
-            state.collectives += 5 * STEPS_PER_GRAPH
+            state.collectives += PER_STEP * STEPS_PER_GRAPH
     growth = {f"more {name}": value - before[name] for name, value in state.usage().items()}
     result = {"collectives": state.collectives, "wrong steps": int(state.wrong), **growth}
     return state.group.bootstrap.exchange(

@@ -5,6 +5,7 @@ from torch.distributed import ReduceOp
 from commkit import reference
 from commkit.backends.base import CommBackend, get_global_backend
 from commkit.errors import CommError, CommTimeoutError, ConfigError, MismatchError, UnsupportedError
+from commkit.experts import Dispatched
 from commkit.fusions.params import FusedOutput, FusionOp, FusionParams
 from commkit.fusions.quantisers import (
     MXFP8,
@@ -34,10 +35,14 @@ from commkit.ops.all_to_all import all_to_all_single
 from commkit.ops.broadcast import broadcast
 from commkit.ops.fused import fused_all_gather, fused_all_reduce, fused_reduce_scatter
 from commkit.ops.gather import gather
+from commkit.ops.merge_attention import merge_attention
+from commkit.ops.moe_combine import moe_combine
+from commkit.ops.moe_dispatch import moe_dispatch
 from commkit.ops.point_to_point import recv, send
 from commkit.ops.qk_norm import fused_parallel_qknorm
 from commkit.ops.reduce_scatter import reduce_scatter, token_reduce_scatter
 from commkit.ops.rms_norm import all_reduce_rms_norm
+from commkit.ops.sharded_argmax import sharded_argmax
 from commkit.version import __version__
 
 __all__ = [
@@ -47,6 +52,7 @@ __all__ = [
     "CommError",
     "CommTimeoutError",
     "ConfigError",
+    "Dispatched",
     "FP8PerGroup",
     "FP8PerToken",
     "FP8Static",
@@ -78,6 +84,9 @@ __all__ = [
     "gather",
     "get_global_backend",
     "memory_usage",
+    "merge_attention",
+    "moe_combine",
+    "moe_dispatch",
     "prepare",
     "recv",
     "reduce_scatter",
@@ -85,6 +94,7 @@ __all__ = [
     "register_backend",
     "resume",
     "send",
+    "sharded_argmax",
     "shutdown",
     "suspend",
     "synchronize",

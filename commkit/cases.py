@@ -76,15 +76,16 @@ class Problem:
         for fill in self._fills:
             fill()
 
-    def _new(
+    def new(
         self, shape: Shape, fill: Callable[[Tensor], object], dtype: torch.dtype | None
     ) -> Tensor:
+        """One that `refresh` fills, after all that were made before it."""
         tensor = torch.empty(shape, dtype=dtype or self.case.dtype, device=self._device)
         self._fills.append(lambda: fill(tensor))
         return tensor
 
     def normal(self, shape: Shape, dtype: torch.dtype | None = None) -> Tensor:
-        return self._new(shape, lambda x: x.normal_(generator=self._generator), dtype)
+        return self.new(shape, lambda x: x.normal_(generator=self._generator), dtype)
 
     def weight(self, width: int) -> Tensor:
         return self.normal((width,), self.case.weights)
@@ -93,7 +94,7 @@ class Problem:
         self, shape: Shape, low: int, high: int, dtype: torch.dtype | None = None
     ) -> Tensor:
         draw = partial(torch.randint, low, high, shape, generator=self._generator)
-        return self._new(shape, lambda x: x.copy_(draw(device=x.device, dtype=torch.int32)), dtype)
+        return self.new(shape, lambda x: x.copy_(draw(device=x.device, dtype=torch.int32)), dtype)
 
     def addends(self, shape: Shape, dtype: torch.dtype | None = None) -> Tensor:
         whole = self.any_order or not self.case.dtype.is_floating_point
@@ -107,7 +108,7 @@ class Problem:
             if x.dtype != torch.bool and not self.any_order:
                 data[:7], data[8:9], data[9:12] = 0xFF, 0xFE, 0xFF  # the kernels' own sentinels
 
-        return self._new(shape, fill, dtype)
+        return self.new(shape, fill, dtype)
 
     def run(self, rank: int, group: object = None, backend: object = None) -> object:
         """Through the public function."""
@@ -137,6 +138,11 @@ def require_same_bits(label: str, got: Tensor, wanted: Tensor) -> None:
             f"{label}: {int(wrong.sum())} bytes differ; element {first} is "
             f"{got.flatten()[first].item()}, not {wanted.flatten()[first].item()}"
         )
+
+
+def require_same_numbers(label: str, got: Tensor, wanted: Tensor) -> None:
+    """The same bits, but that all NaNs are one."""
+    require_same_bits(label, *(x.masked_fill(x.isnan(), torch.nan) for x in (got, wanted)))
 
 
 def ulps(got: Tensor, wanted: Tensor) -> Tensor:

@@ -54,7 +54,7 @@ class Outputs:
             if (x := given.get(name)) is None:
                 targets[name] = allocate()
                 continue
-            require_writable(f"out.{name}", x)
+            require_writable(name if name == "out" else f"out.{name}", x)
             layout = self._layouts[name]
             fits = x.stride() == layout.strides if layout.column_major else is_dense(x)
             if fits and x.numel():

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 from torch.distributed import ReduceOp
 
+from commkit.experts import Dispatched
 from commkit.fusions.params import FusedOutput, FusionOp, FusionParams, NormOutput
 from commkit.fusions.quantisers import MXFP8, NVFP4, FP8PerGroup, FP8PerToken, FP8Static, Quantiser
 from commkit.fusions.sources import MoeFinalize, MoeReduce
@@ -30,9 +31,13 @@ __all__ = [
     "fused_parallel_qknorm",
     "fused_reduce_scatter",
     "gather",
+    "merge_attention",
+    "moe_combine",
+    "moe_dispatch",
     "quantise",
     "recv",
     "reduce_scatter",
+    "sharded_argmax",
     "token_all_gather",
     "token_reduce_scatter",
 ]
@@ -106,6 +111,88 @@ def all_to_all_single(
     sizes = input_split_sizes or [[len(x) // len(inputs)] * len(inputs) for x in inputs]
     parts = [x.split(list(each)) for x, each in zip(inputs, sizes, strict=True)]
     return [torch.cat(received) for received in zip(*parts, strict=True)]
+
+
+def merge_attention(
+    outputs: Sequence[Tensor], lses: Sequence[Tensor], *, scatter_heads: bool = False
+) -> list[tuple[Tensor, Tensor]]:
+    largest, dtype = functools.reduce(torch.maximum, lses), outputs[0].dtype
+    weighted = torch.zeros_like(outputs[0], dtype=dtype if dtype.itemsize == 8 else torch.float32)
+    total = torch.zeros_like(largest)
+    for output, lse in zip(outputs, lses, strict=True):
+        weight, adds = torch.exp((lse - largest).double()).float(), ~lse.isneginf()
+        total = torch.where(adds, total + weight, total)
+        term = weight.unsqueeze(2) * output.to(weighted.dtype)
+        weighted = torch.where(adds.unsqueeze(2), weighted + term, weighted)
+    merged = torch.where(largest.isneginf().unsqueeze(2), 0, weighted / total.unsqueeze(2))
+    results = merged.to(dtype), largest + torch.log(total.double()).float()
+    if not scatter_heads:
+        return [results] * len(outputs)
+    return list(zip(*(x.tensor_split(len(outputs), 1) for x in results), strict=True))  # type: ignore[arg-type]
+
+
+def sharded_argmax(logits: Sequence[Tensor], vocab_starts: Sequence[int]) -> tuple[Tensor, Tensor]:
+    shards = sorted(zip(vocab_starts, logits, strict=True), key=lambda shard: shard[0])
+    indices = torch.cat([start + torch.arange(x.shape[1], device=x.device) for start, x in shards])
+    values, columns = torch.cat([x for _, x in shards], 1).max(1)
+    return values.float(), indices[columns]
+
+
+def _holders(ids: Tensor, num_experts: int, ranks: int) -> tuple[Tensor, Tensor]:
+    """Whether each token goes to each rank, and whether it has an id that is no expert's."""
+    held = torch.arange(num_experts, device=ids.device).tensor_split(ranks)
+    is_bad = ~(torch.isin(ids, torch.cat(held)) | (ids == -1)).all(1)
+    return torch.stack([torch.isin(ids, own).any(1) & ~is_bad for own in held], 1), is_bad
+
+
+def moe_dispatch(
+    inputs: Sequence[Tensor],
+    expert_ids: Sequence[Tensor],
+    weights: Sequence[Tensor] | None = None,
+    *,
+    num_experts: int,
+    max_tokens: int,
+    scales: Sequence[Tensor] | None = None,
+    quant: Quantiser | None = None,
+) -> list[Dispatched]:
+    """What is unspecified is zero."""
+    ranks, ids = len(inputs), [each.int() for each in expert_ids]
+    routes = [_holders(each, num_experts, ranks) for each in expert_ids]
+    if quant:
+        inputs, scales = zip(*(quantise(x, quant) for x in inputs), strict=True)
+
+    def delivered(rank: int, tensors: Sequence[Tensor], rest: int = 0) -> Tensor:
+        rows = tensors[0].new_full((ranks, max_tokens, tensors[0].shape[1]), rest)
+        for sender, (goes, _) in enumerate(routes):
+            for token in goes[:, rank].nonzero()[:, 0].tolist():
+                rows[sender, token] = tensors[sender][token]
+        return rows.flatten(0, 1)
+
+    def on_rank(rank: int) -> Dispatched:
+        (goes, is_bad), own_ids = routes[rank], delivered(rank, ids, -1)
+        return Dispatched(
+            delivered(rank, inputs),
+            own_ids,
+            delivered(rank, weights) if weights else None,
+            delivered(rank, scales) if scales else None,
+            _received=(own_ids != -1).any(1).view(ranks, max_tokens).T.byte(),
+            _sent=goes.byte() + 2 * is_bad.byte().unsqueeze(1),
+        )
+
+    return [on_rank(rank) for rank in range(ranks)]
+
+
+def moe_combine(
+    expert_outputs: Sequence[Tensor], expert_ids: Sequence[Tensor], *, num_experts: int
+) -> list[Tensor]:
+    """`expert_ids` are those that each rank gave to `moe_dispatch`."""
+    ranks, results = len(expert_outputs), []
+    for rank, ids in enumerate(expert_ids):
+        goes, is_bad = _holders(ids, num_experts, ranks)
+        rows = [x.tensor_split(ranks)[rank][: len(ids)] for x in expert_outputs]
+        total = all_reduce([torch.where(goes[:, [r]], x, 0) for r, x in enumerate(rows)])
+        results.append(torch.where(is_bad.unsqueeze(1), torch.nan, total))
+    return results
 
 
 def _rms_norm(x: Tensor, weight: Tensor, eps: float, bias: float) -> Tensor:

@@ -56,10 +56,7 @@ class ShardedLlama:
         self.cache = [[self.embedding.new_zeros(shape) for _ in "kv"] for _ in self.layers]
 
     def reduce_and_norm(self, x: Tensor, residual: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
-        params = commkit.FusionParams(
-            commkit.FusionOp.RESIDUAL_RMS_NORM, residual=residual, norm_weight=weight, eps=self.eps
-        )
-        out = commkit.fused_all_reduce(x, self.rank, None, fusion_params=params)
+        out = commkit.all_reduce_rms_norm(x, weight, residual, eps=self.eps)
         return out.norm, out.residual
 
     def gather(self, logits: Tensor) -> Tensor:
@@ -79,8 +76,8 @@ class ShardedLlama:
         )
         return mixed.transpose(1, 2).flatten(2)
 
-    def __call__(self, tokens: Tensor, positions: Tensor) -> Tensor:
-        """The logits after the last of `tokens[batch, n]`, which stand at `positions[n]`."""
+    def own_logits(self, tokens: Tensor, positions: Tensor) -> Tensor:
+        """This rank's logits after the last of `tokens[batch, n]`, at `positions[n]`."""
         residual = self.embedding[tokens]
         x = functional.rms_norm(residual, residual.shape[-1:], self.norms[0], self.eps)
         for index, (qkv, out, gate_up, down) in enumerate(self.layers):
@@ -89,15 +86,24 @@ class ShardedLlama:
             gate, up = (x @ gate_up.T).chunk(2, -1)
             x = (functional.silu(gate) * up) @ down.T
             x, residual = self.reduce_and_norm(x, residual, self.norms[2 * index + 2])
-        return self.gather(x[:, -1] @ self.head.T)[:, : self.vocabulary]
+        return x[:, -1] @ self.head.T
+
+    def __call__(self, tokens: Tensor, positions: Tensor) -> Tensor:
+        return self.gather(self.own_logits(tokens, positions))[:, : self.vocabulary]
+
+    def greedy(self, tokens: Tensor, positions: Tensor) -> Tensor:
+        """The next tokens, as [batch, 1], without a gather of the logits."""
+        start = self.rank * len(self.head)
+        logits = self.own_logits(tokens, positions)[:, : max(0, self.vocabulary - start)]
+        return commkit.sharded_argmax(logits, start)[1][:, None]
 
 
 def captured(step: Callable[[], Tensor]) -> Callable[[], Tensor]:
     step()  # one eager call prepares all that the graph needs
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
-        logits = step()
-    return lambda: (graph.replay(), logits)[1]
+        result = step()
+    return lambda: (graph.replay(), result)[1]
 
 
 @torch.no_grad()
@@ -115,16 +121,16 @@ def generate(
     del whole
 
     positions = torch.arange(len(prompt), device=device)
-    token = model(torch.tensor([prompt], device=device), positions).argmax(-1, keepdim=True)
+    token = model.greedy(torch.tensor([prompt], device=device), positions)
     position, tokens = positions[-1:] + 1, [int(token)]
 
     def step() -> Tensor:
-        return model(token, position)
+        return model.greedy(token, position)
 
     decode = captured(step) if device == "cuda" else step
     start = time.perf_counter()
     while len(tokens) < count and tokens[-1] not in stops:
-        token.copy_(decode().argmax(-1, keepdim=True))
+        token.copy_(decode())
         position += 1
         tokens.append(int(token))
     commkit.synchronize()

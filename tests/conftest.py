@@ -44,3 +44,9 @@ def cpu(pools):
 @pytest.fixture
 def gpu(pools):
     return _reused(pools, "cuda")
+
+
+@pytest.fixture(params=["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
+def ranks(request):
+    """Each of the two."""
+    return request.getfixturevalue(request.param)

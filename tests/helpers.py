@@ -59,6 +59,16 @@ def edge_problems(ranks, where):
     yield problem
 
 
+def argmax_edges(where):
+    """Three ranks, of which the first holds columns 2 and 3, and the second none."""
+    inf, nan = torch.inf, torch.nan
+    rows = [[1, 7, 7, 2], [-0.0, -1, 0, -1], [-inf] * 4, [inf, 0, nan, nan], [0, 1, 2, inf]]
+    problem = Problem(Case("sharded_argmax", (5, 4), widths=(2, 0, 2)), 3, where)
+    problem.inputs[2][:], problem.inputs[0][:] = torch.tensor(rows).chunk(2, 1)
+    problem.params = [2, 4, 0]
+    return problem
+
+
 def rank():
     return dist.get_rank()
 

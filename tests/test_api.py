@@ -20,13 +20,6 @@ from commkit.cases import require_close_norm
 from commkit.config import log
 from commkit.dense import _warn_of_gradients
 
-DEVICES = ["cpu", pytest.param("gpu", marks=pytest.mark.gpu)]
-
-
-@pytest.fixture(params=DEVICES)
-def ranks(request):
-    return request.getfixturevalue(request.param)
-
 
 def test_importing_starts_no_cuda_and_no_optional_package():
     optional = (
@@ -306,7 +299,7 @@ def bad_arguments():
         (TypeError, "dim must be an integer", lambda: commkit.all_gather(x, dim=-1.0)),
         (TypeError, "group must be", lambda: commkit.all_reduce(x, (0.0, 1.0))),
         (ValueError, "residual must have shape", lambda: fused(residual=x[:2])),
-        (ValueError, "norm_weight must have dtype", lambda: fused(norm_weight=x[0].float())),
+        (ValueError, "norm_weight must have dtype", lambda: fused(norm_weight=x[0].double())),
         (ValueError, "takes fusion_op", lambda: fused(fusion_op=FusionOp.AG_DUAL_RMS_NORM)),
         (ValueError, "residual has no meaning", lambda: fused(fusion_op=FusionOp.NONE)),
         (ValueError, "block of 16", lambda: fused(quant=commkit.NVFP4(1.0))),

@@ -35,7 +35,7 @@ def every_kernel(capability):
     unicast, multicast = target(capability), target(capability, True)
     local, found = plans.Target(1, unicast.hardware), []
     for call in all_calls():
-        protocols = () if call.fusion else call.operation.protocols(call)
+        protocols = () if call.op.startswith("fused") else call.operation.protocols(call)
         if call.widths != (50, 21):
             found += [plans.plan(call, name, unicast) for name in {"one_shot", *protocols}]
     qk = call_of("fused_parallel_qknorm", (3, 21, 7), torch.float32, 4)

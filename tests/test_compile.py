@@ -14,11 +14,6 @@ from commkit.dispatch import traced
 from commkit.records import Flat
 
 
-@pytest.fixture(params=["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
-def ranks(request):
-    return request.getfixturevalue(request.param)
-
-
 def every_op_traces():
     plain = [op.workload(6, 16, torch.bfloat16, size()) for op in OPS.values() if not op.needs_rows]
     for case in plain + fused_cases(size()):

@@ -10,8 +10,6 @@ from helpers import device, rank
 import commkit
 from commkit import FusedOutput, FusionOp, FusionParams, all_reduce_rms_norm
 
-KINDS = ["cpu", pytest.param("gpu", marks=pytest.mark.gpu)]
-
 
 def rows(value, count=3, dtype=torch.bfloat16):
     return torch.full((count, 64), value, dtype=dtype, device=device())
@@ -40,9 +38,8 @@ def literal_forms():
     assert values(out.residual, out.norm) == ([[9], [5]] if rank() else [[], []])
 
 
-@pytest.mark.parametrize("kind", KINDS)
-def test_each_form_on_literal_values(request, kind):
-    request.getfixturevalue(kind)(2).run(literal_forms)
+def test_each_form_on_literal_values(ranks):
+    ranks(2).run(literal_forms)
 
 
 def into_given_tensors(compiled):
@@ -63,9 +60,8 @@ def into_given_tensors(compiled):
 
 
 @pytest.mark.parametrize("compiled", [False, True])
-@pytest.mark.parametrize("kind", KINDS)
-def test_out_is_written_and_may_be_an_input(request, kind, compiled):
-    request.getfixturevalue(kind)(2).run(into_given_tensors, compiled)
+def test_out_is_written_and_may_be_an_input(ranks, compiled):
+    ranks(2).run(into_given_tensors, compiled)
 
 
 def bad_outputs():

@@ -20,11 +20,6 @@ from commkit.group.membership import live_groups
 from commkit.testing import Ranks
 
 
-@pytest.fixture(params=["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
-def ranks(request):
-    return request.getfixturevalue(request.param)
-
-
 @contextlib.contextmanager
 def ours():
     """A group, and the names of the ops that commkit then runs."""

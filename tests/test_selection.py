@@ -9,6 +9,7 @@ from helpers import call_of
 from commkit import ConfigError, FusionOp, FusionParams, cuda
 from commkit.backends.nvshmem import NvshmemBackend
 from commkit.call import OPS
+from commkit.cases import Problem
 from commkit.config import read_config
 from commkit.group.topology import Member, Topology
 from commkit.selection.router import Router
@@ -171,8 +172,9 @@ def test_a_provider_that_can_end_the_process_is_no_fallback(router, monkeypatch)
 @pytest.mark.parametrize("algorithm", ["one_shot", "two_shot", "staged"])
 def test_a_named_algorithm_of_ipc_serves_every_op(router, algorithm):
     shared, label = router("shared"), f"ipc:{algorithm}"
-    for op in OPS.keys() - {"fused_parallel_qknorm"}:
-        assert shared.choose(call("shared", op, 8), label).label == label, op
+    for op in OPS.values():
+        problem = Problem(op.workload(8, 7168, torch.bfloat16, 4), 4, "meta")
+        assert shared.choose(problem.call, label).label == label, op.name
 
 
 def test_tuning_picks_such_a_provider_only_while_no_other_has_failed(router, monkeypatch, tmp_path):

@@ -43,7 +43,7 @@ class WindowedBackend(BuiltIn):
     def plan(self, call: Call, algorithm: str, target: plans.Target) -> plans.Plan | str:
         """Or why there is none."""
         if algorithm == "direct" and not call.direct:
-            return "it takes an all_reduce whose input and out= both come from commkit.empty"
+            return "it takes calls on tensors from commkit.empty; docs/api.md says which"
         target = target._replace(multicast=True) if self.multicast else target
         return plans.plan_or_refusal(size_class(call), self.protocol(algorithm), target)
 

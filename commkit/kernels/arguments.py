@@ -8,6 +8,7 @@ from functools import cache
 from commkit.kernels.kernel import Kernel, headers
 
 _SCALARS = {"u32": ctypes.c_uint32, "u64": ctypes.c_uint64, "float": ctypes.c_float}
+_LENGTHS = "kRanks", "kShards", "kParts"  # the constants that may size an array
 
 
 def _with_includes(path: str) -> Iterator[str]:
@@ -44,4 +45,5 @@ def _structure(name: str, paths: tuple[str, ...], **lengths: int) -> type[ctypes
 def structure_of(kernel: Kernel) -> type[ctypes.Structure]:
     """The fields of nested structs are its own."""
     paths = tuple(part.path for part in kernel.parts)
-    return _structure("Arguments", paths, kRanks=kernel.ranks, kShards=kernel.shards)
+    lengths = {name: n for name, n in kernel.constants.items() if name in _LENGTHS}
+    return _structure("Arguments", paths, **lengths)

@@ -6,7 +6,7 @@ import torch
 
 from commkit import cuda
 from commkit.call import round_up
-from commkit.dense import is_dense, overlap
+from commkit.dense import is_dense
 from commkit.group.group import Group, Resource, is_capturing
 from commkit.memory.vmm import VmmWindow
 
@@ -79,9 +79,9 @@ class Heap(Resource):
         self._leases.clear()
 
 
-def heap_holding(x: torch.Tensor, out: torch.Tensor) -> Heap | None:
-    """The one in which both lie, if they are dense and either the same or apart."""
+def heap_holding(*tensors: torch.Tensor) -> Heap | None:
+    """The one in which they all lie, if they are dense."""
     for heap in _heaps:
-        if all(is_dense(t) and heap.locate(t.data_ptr()) for t in (x, out)):
-            return heap if x.data_ptr() == out.data_ptr() or not overlap(x, out) else None
+        if all(is_dense(x) and heap.locate(x.data_ptr()) for x in tensors):
+            return heap
     return None

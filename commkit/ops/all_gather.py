@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from ctypes import Structure
 from dataclasses import replace
 from functools import partial
+from typing import overload
 
 import torch
 import torch.distributed as dist
@@ -20,8 +21,12 @@ from commkit.fusions.params import FusionParams
 from commkit.group.group import Group
 from commkit.kernels import plans
 from commkit.kernels.kernel import Kernel
-from commkit.ops import plain
+from commkit.memory.heap import Heap, heap_holding
+from commkit.ops import direct, plain
 from commkit.ops.base import Composition, Function, Question, Traffic, Zeros
+from commkit.ops.tuple_gather import TupleGather
+
+_DIRECT = Header("kernels/all_gather_direct")
 
 
 def all_gather(
@@ -44,6 +49,7 @@ def all_gather_into_tensor(
     run(_INTO_TENSOR, group, backend, (input, 0, check_tensor("output", output)))
 
 
+@overload
 def token_all_gather(
     tensor: Tensor,
     group: GroupLike,
@@ -51,9 +57,34 @@ def token_all_gather(
     backend: BackendLike = None,
     *,
     out: Tensor | None = None,
-) -> Tensor:
-    """Every rank's rows, of which rank r has `scattered_num_tokens[r]`."""
-    return run(TOKEN_ALL_GATHER, group, backend, (tensor, row_counts(scattered_num_tokens), out))
+) -> Tensor: ...
+
+
+@overload
+def token_all_gather(
+    tensor: Sequence[Tensor],
+    group: GroupLike,
+    scattered_num_tokens: Sequence[int],
+    backend: BackendLike = None,
+    *,
+    out: Sequence[Tensor] | None = None,
+) -> tuple[Tensor, ...]: ...
+
+
+def token_all_gather(
+    tensor: Tensor | Sequence[Tensor],
+    group: GroupLike,
+    scattered_num_tokens: Sequence[int],
+    backend: BackendLike = None,
+    *,
+    out: Tensor | Sequence[Tensor] | None = None,
+) -> Tensor | tuple[Tensor, ...]:
+    """Every rank's rows, of which rank r has `scattered_num_tokens[r]`.
+
+    A tuple of tensors, of any dtypes, is gathered in one launch, and gives a tuple.
+    """
+    op = _TUPLE if isinstance(tensor, (tuple, list)) else TOKEN_ALL_GATHER
+    return run(op, group, backend, (tensor, row_counts(scattered_num_tokens), out))
 
 
 class _Gather(plain.PlainOp):
@@ -169,11 +200,7 @@ class TokenAllGather(_Gather):
         self, place: Place, shape: Shape, dtype: torch.dtype, counts: Shape
     ) -> tuple[Call, Shape]:
         check_counts(counts, place.size)
-        if plain.rows_of("tensor", shape) != counts[place.rank]:
-            raise ValueError(
-                f"tensor has {shape[0]} rows, but scattered_num_tokens[{place.rank}] is "
-                f"{counts[place.rank]}"
-            )
+        plain.check_own_rows("tensor", shape, counts, place.rank)
         rows = sum(counts)
         return Call(self.name, dtype, place.size, rows, math.prod(shape[1:]), counts), (
             rows,
@@ -185,6 +212,29 @@ class TokenAllGather(_Gather):
 
     def details(self, call: Call) -> tuple[object, ...]:
         return (list(call.counts),)
+
+    def heap(self, x: Tensor, out: Tensor | None) -> Heap | None:
+        return None if out is None else heap_holding(out)
+
+    def protocols(self, call: Call) -> tuple[str, ...]:
+        return (direct.DIRECT,)
+
+    def kernel(self, largest: Call, protocol: str, target: plans.Target) -> Kernel:
+        if protocol != direct.DIRECT:
+            return super().kernel(largest, protocol, target)
+        ranks = target.ranks
+        return Kernel((_DIRECT,), torch.uint8, ranks, ranks, direct.tiling(4), ranks)
+
+    def setter(self, call: Call, kernel: Kernel, group: Group) -> Function:
+        def set_direct(args: Structure, x: Tensor, out: Tensor) -> None:
+            args.identity, (args.outputs[:],) = direct.locate(group, call, out)
+            args.input = x.data_ptr()
+
+        return set_direct if kernel.parts[-1] == _DIRECT else plain.set_plain
+
+    def prepared(self, case: Case, ranks: int, fusions: Sequence[FusionParams]) -> list[Call]:
+        (call,) = super().prepared(case, ranks, fusions)
+        return [call, call._replace(direct=True)]
 
     def compositions(self, call: Call) -> list[Composition]:
         """An even gather, with each rank's rows padded to the longest."""
@@ -216,3 +266,4 @@ class TokenAllGather(_Gather):
 
 ALL_GATHER, _INTO_TENSOR = AllGather(all_gather), AllGatherIntoTensor(all_gather_into_tensor)
 TOKEN_ALL_GATHER = TokenAllGather(token_all_gather)
+_TUPLE = TupleGather(token_all_gather, "token_all_gather_tuple", TOKEN_ALL_GATHER.name)

@@ -1,7 +1,7 @@
 """all_reduce."""
 
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from ctypes import Structure
 
 import torch
@@ -13,6 +13,7 @@ from commkit import reference
 from commkit.call import FLOATS, NO_QUANTISER, Call, Header, Place, Shape, ceil_div, round_up
 from commkit.cases import Case, Problem
 from commkit.checks import check_flag
+from commkit.dense import overlap
 from commkit.dispatch import BackendLike, GroupLike, run
 from commkit.errors import UnsupportedError
 from commkit.fusions.params import FusionParams
@@ -23,6 +24,7 @@ from commkit.kernels.plans import Target
 from commkit.memory.heap import Heap, heap_holding
 from commkit.memory.layout import lay_out
 from commkit.numerics import check_reducible, reduce_op_name
+from commkit.ops import direct
 from commkit.ops.base import Function, Question, Traffic, Zeros
 from commkit.ops.plain import CONFORMANCE_SIZES, PlainOp, set_plain
 
@@ -64,26 +66,21 @@ class AllReduce(PlainOp):
     def details(self, call: Call) -> tuple[object, ...]:
         return () if call.reduce_op == "SUM" else (getattr(ReduceOp, call.reduce_op),)
 
-    def key(self, x: Tensor, detail: Hashable, out: Tensor | None) -> Hashable:
-        if out is None:
-            return x.shape, x.dtype, x.device, detail
-        return super().key(x, detail, out), heap_holding(x, out)
-
-    def in_group(self, call: Call, group: Group, x: Tensor, _: object, out: Tensor | None) -> Call:  # type: ignore[override]
-        heap = out is not None and heap_holding(x, out)
-        return call._replace(direct=True) if heap and heap is group.find(Heap) else call
+    def heap(self, x: Tensor, out: Tensor | None) -> Heap | None:
+        if out is None or not (heap := heap_holding(x, out)):
+            return None
+        return heap if x.data_ptr() == out.data_ptr() or not overlap(x, out) else None
 
     def traffic(self, call: Call) -> Traffic:
         return Traffic(2, 2 * call.nbytes * (call.ranks - 1) / call.ranks, fans_out=True)
 
     def protocols(self, call: Call) -> tuple[str, ...]:
-        return "one_shot", "two_shot", "staged", "direct"
+        return "one_shot", "two_shot", "staged", direct.DIRECT
 
     def kernel(self, largest: Call, protocol: str, target: Target) -> Kernel:
         ranks, hardware = target.ranks, target.hardware
-        if protocol == "direct":
-            tiling = Tiling(256, max(1, 8 // ranks), blocks_per_sm=3)
-            return Kernel((_DIRECT,), largest.dtype, ranks, ranks, tiling, ranks)
+        if protocol == direct.DIRECT:
+            return Kernel((_DIRECT,), largest.dtype, ranks, ranks, direct.tiling(8 // ranks), ranks)
         choices = _packet_choices(largest, protocol, target)
         if not largest.fusion:
             fan = {"one_shot": ranks, "two_shot": 2, "staged": 1, "in_switch": 1}[protocol]
@@ -110,12 +107,7 @@ class AllReduce(PlainOp):
 
     def setter(self, call: Call, kernel: Kernel, group: Group) -> Function:
         def set_direct(args: Structure, x: Tensor, out: Tensor) -> None:
-            heap = group.find(Heap)
-            assert heap
-            source, target = heap.locate(x.data_ptr()), heap.locate(out.data_ptr())
-            assert source is not None and target is not None
-            args.inputs[:], args.outputs[:] = heap.on_every_rank(source), heap.on_every_rank(target)
-            args.identity = hash((source, target, call.numel, FLOATS.index(call.dtype)))
+            args.identity, (args.inputs[:], args.outputs[:]) = direct.locate(group, call, x, out)
 
         return set_direct if kernel.parts[-1] == _DIRECT else set_plain
 

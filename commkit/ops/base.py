@@ -138,9 +138,9 @@ class Op(ABC):
         """Whether a provider's method of this name takes the call."""
         return self.provided
 
-    @abstractmethod
     def through(self, method: Function, call: Call, group: Group) -> Runner:
-        """A runner that calls a provider's method of this name."""
+        """A runner that calls a provider's method of this name, where that `fits`."""
+        raise UnsupportedError(f"no provider's method can stand for {self.name}")
 
     # Examples, for explain, prepare, the conformance suite and the commands.
 

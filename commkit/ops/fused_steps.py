@@ -24,9 +24,9 @@ def around(
     assert call.fusion
     fusion, rows = call.fusion, rows_by_rank[group.rank]
     early, late = (NO_QUANTISER, fusion.quantiser) if gather else (fusion.quantiser, NO_QUANTISER)
-    source = _step(call, group, call.rows, Fusion(fusion.source, STORE, NO_QUANTISER))
-    epilogue = _step(call, group, rows, Fusion(NO_SOURCE, fusion.epilogue, early))
-    quantiser = _step(call, group, call.rows, Fusion(NO_SOURCE, QUANTISE, late))
+    source = local_step(call, group, call.rows, Fusion(fusion.source, STORE, NO_QUANTISER))
+    epilogue = local_step(call, group, rows, Fusion(NO_SOURCE, fusion.epilogue, early))
+    quantiser = local_step(call, group, call.rows, Fusion(NO_SOURCE, QUANTISE, late))
 
     def new(count: int) -> Tensor:
         return torch.empty((count, call.columns), dtype=call.dtype, device=group.device)
@@ -49,7 +49,7 @@ def around(
     return run
 
 
-def _step(call: Call, group: Group, rows: int, fusion: Fusion) -> Runner:
+def local_step(call: Call, group: Group, rows: int, fusion: Fusion) -> Runner:
     is_copy = fusion.epilogue in (STORE, QUANTISE) and fusion.source == NO_SOURCE
     if not rows or (is_copy and fusion.quantiser == NO_QUANTISER):
         return lambda x, params, out: None

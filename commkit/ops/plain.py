@@ -16,6 +16,8 @@ from commkit.dense import allocator, dense, is_dense, overlap, require_writable
 from commkit.group.group import Group
 from commkit.kernels import plans, tilings
 from commkit.kernels.kernel import Kernel, Tiling
+from commkit.memory.heap import Heap
+from commkit.ops import direct
 from commkit.ops.base import Composition, Described, Function, Op, Question
 
 MOVED_DTYPES = (
@@ -50,10 +52,16 @@ class PlainOp(Op):
     def out_shape(self, result: Shape, x: Tensor, out: object) -> Shape:
         return result
 
+    def heap(self, x: Tensor, out: Tensor | None) -> Heap | None:
+        """The one that holds all that the op's direct kernel reaches on other ranks."""
+        return None
+
     def key(self, x: Tensor, detail: Hashable, out: Tensor | None) -> Hashable:
-        if out is None:
-            return x.shape, x.dtype, x.device, detail
-        return x.shape, x.dtype, x.device, detail, out.shape, out.dtype, out.device, out.layout
+        given = out is None or (out.shape, out.dtype, out.device, out.layout)
+        return x.shape, x.dtype, x.device, detail, given, self.heap(x, out)
+
+    def in_group(self, call: Call, group: Group, x: Tensor, _: object, out: Tensor | None) -> Call:  # type: ignore[override]
+        return direct.if_ours(call, group, self.heap(x, out))
 
     def describe(self, place: Place, x: Tensor, detail: object, out: Tensor | None) -> Described:
         check_tensor("input" if self.output_first else "tensor", x)
@@ -79,13 +87,13 @@ class PlainOp(Op):
         def into(x: Tensor, detail: object, out: Tensor) -> Tensor:
             require_writable("the output", out)
             x, target = dense(x), out.detach() if out.requires_grad else out
-            if not is_dense(target):
-                run(x, staged := new_result())
+            fits = is_dense(target)
+            if fits and overlap(x, target) and not (in_place and x.data_ptr() == target.data_ptr()):
+                # Peers may read the input of a sum, and write the output of a gather, directly.
+                x, fits = (x, False) if self.adds else (x.clone(), True)
+            run(x, staged := target if fits else new_result())
+            if not fits:
                 target.copy_(staged.view(target.shape))
-            elif overlap(x, target) and not (in_place and x.data_ptr() == target.data_ptr()):
-                run(x.clone(), target)
-            else:
-                run(x, target)
             return out
 
         return returning if args[2] is None else into
@@ -161,6 +169,13 @@ def rows_of(name: str, shape: Shape) -> int:
     if not shape:
         raise ValueError(f"{name} must have a dimension 0 to split, and is a scalar")
     return shape[0]
+
+
+def check_own_rows(name: str, shape: Shape, counts: Shape, rank: int) -> None:
+    if rows_of(name, shape) != counts[rank]:
+        raise ValueError(
+            f"{name} has {shape[0]} rows, but scattered_num_tokens[{rank}] is {counts[rank]}"
+        )
 
 
 def shard_tiling(call: Call, target: plans.Target) -> Tiling:

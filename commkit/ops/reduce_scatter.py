@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from ctypes import Structure
 
 import torch
 import torch.distributed as dist
@@ -22,12 +23,16 @@ from commkit.call import (
 from commkit.cases import Case, Problem
 from commkit.checks import check_counts, check_dim, check_tensor, row_counts, whole_number
 from commkit.dispatch import BackendLike, GroupLike, place, run
+from commkit.fusions.params import FusionParams
 from commkit.group.group import Group
 from commkit.kernels import plans
 from commkit.kernels.kernel import Kernel
+from commkit.memory.heap import Heap, heap_holding
 from commkit.numerics import check_reducible
-from commkit.ops import plain
+from commkit.ops import direct, plain
 from commkit.ops.base import Composition, Function, Question, Traffic, Zeros
+
+_DIRECT = Header("kernels/reduce_scatter_direct")
 
 
 def reduce_scatter(
@@ -127,6 +132,29 @@ class TokenReduceScatter(_Scatter):
 
     def details(self, call: Call) -> tuple[object, ...]:
         return (list(call.counts),)
+
+    def heap(self, x: Tensor, out: Tensor | None) -> Heap | None:
+        return heap_holding(x)
+
+    def protocols(self, call: Call) -> tuple[str, ...]:
+        return (direct.DIRECT,)
+
+    def kernel(self, largest: Call, protocol: str, target: plans.Target) -> Kernel:
+        if protocol != direct.DIRECT:
+            return super().kernel(largest, protocol, target)
+        ranks = target.ranks
+        return Kernel((_DIRECT,), largest.dtype, ranks, ranks, direct.tiling(8 // ranks), ranks)
+
+    def setter(self, call: Call, kernel: Kernel, group: Group) -> Function:
+        def set_direct(args: Structure, x: Tensor, out: Tensor) -> None:
+            args.identity, (args.inputs[:],) = direct.locate(group, call, x)
+            args.output = out.data_ptr()
+
+        return set_direct if kernel.parts[-1] == _DIRECT else plain.set_plain
+
+    def prepared(self, case: Case, ranks: int, fusions: Sequence[FusionParams]) -> list[Call]:
+        (call,) = super().prepared(case, ranks, fusions)
+        return [call, call._replace(direct=True)]
 
     def compositions(self, call: Call) -> list[Composition]:
         """An even scatter, with each rank's rows padded to the longest."""

@@ -48,6 +48,8 @@ DEVICE u32 block_count() { return gridDim.x; }
 DEVICE void sync_block() { __syncthreads(); }
 DEVICE bool sync_block_any(bool vote) { return __syncthreads_or(vote); }
 DEVICE bool sync_warp_any(bool vote) { return __syncwarp(), __any_sync(~0u, vote); }
+DEVICE u32 ballot(bool vote) { return __ballot_sync(~0u, vote); }
+DEVICE u32 shuffle(u32 value, u32 lane) { return __shfl_sync(~0u, value, lane); }
 DEVICE u32 shuffle_xor(u32 value, u32 mask) { return __shfl_xor_sync(~0u, value, mask); }
 
 // The block's one instance of T.
@@ -193,6 +195,10 @@ DEVICE float as_float(u32 bits) { return __uint_as_float(bits); }
 DEVICE u32 as_bits(float value) { return __float_as_uint(value); }
 DEVICE float multiply_add(float a, float b, float c) { return __fmaf_rn(a, b, c); }
 DEVICE float inverse_sqrt(float value) { return rsqrtf(value); }
+
+// By way of fp64, so that the result is the nearest fp32 number, as on a CPU.
+DEVICE float exponential(float value) { return exp(static_cast<double>(value)); }
+DEVICE float logarithm(float value) { return log(static_cast<double>(value)); }
 
 DEVICE float f16_to_float(u16 bits) {
   float value;

@@ -92,5 +92,6 @@ constexpr int batch_of(int count, int packets) {
   const int fitting = packets < 8 ? 8 / packets : 1;
   return fitting < count ? fitting : count;
 }
+constexpr int kShardsAtOnce = batch_of(kRanks, kPackets);
 
 }  // namespace commkit

@@ -65,9 +65,7 @@ DEVICE void trade_sums(Channel& channel, const Arguments& args, u64 first, u32 t
     if (kPass == kMeasure) store(args.sums + at, sums[0].word[part]);
     if (kPass == kApply) sums[0].word[part] = load(args.sums + at);
   }
-  // There, the thread for us is the one kRanks - j places on.
-  Packet* theirs = channel.mailbox(channel.team.window[j], 0) - j + (kRanks - j);
-  store_relaxed(theirs, escaped(sums[0]), j && !channel.fault);
+  send_to_twin(channel, j, 0, sums[0]);
   receive<false>(channel, sums, [](int) { return 0; }, [&](int) { return j > 0; });
   UNROLL for (int part = 0; part < 2; ++part) {
     squares.of_rank[token][part][channel.rank_at(j)] = as_float(sums[0].word[part]);

@@ -4,7 +4,6 @@
 
 namespace commkit {
 
-constexpr int kShardsAtOnce = batch_of(kRanks, kPackets);
 constexpr int kShardBoxes = kRanks * kPackets;
 
 // Unrolled, batches find their shards by constants. That pays over many rows, if the code is short.

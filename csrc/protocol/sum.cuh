@@ -4,9 +4,14 @@
 
 namespace commkit {
 
-// Replaces each x[v] where has(v) by its sum with mailboxes `rank * kCount + v` of all ranks.
-template <bool kOwnArrives, int kCount, class Has>
-DEVICE void sum_arrivals(Channel& channel, Packet (&x)[kCount], Has has) {
+struct EveryRank {
+  DEVICE bool operator()(u32) const { return true; }
+};
+
+// Replaces each x[v] where has(v) by the sum of mailboxes `rank * kCount + v` where adds(rank).
+// Unless kOwnArrives, x[v] itself stands for this rank's.
+template <bool kOwnArrives, int kCount, class Has, class Adds = EveryRank>
+DEVICE void sum_arrivals(Channel& channel, Packet (&x)[kCount], Has has, Adds adds = {}) {
   constexpr int kSenders = batch_of(kRanks, 1), kSums = batch_of(kCount, kSenders);
   UNROLL for (int first = 0; first < kCount; first += kSums) {
     Floats sum[kSums];
@@ -14,7 +19,7 @@ DEVICE void sum_arrivals(Channel& channel, Packet (&x)[kCount], Has has) {
       const auto v_of = [&](int i) { return lesser(first + i / kSenders, kCount - 1); };
       const auto rank_of = [&](int i) -> u32 { return sender + i % kSenders; };
       const auto exists = [&](int i) {
-        return first + i / kSenders < kCount && rank_of(i) < kRanks;
+        return first + i / kSenders < kCount && rank_of(i) < kRanks && adds(rank_of(i));
       };
 
       Packet p[kSums * kSenders];
@@ -31,6 +36,20 @@ DEVICE void sum_arrivals(Channel& channel, Packet (&x)[kCount], Has has) {
     UNROLL for (int s = 0; s < kSums; ++s) {
       if (first + s < kCount) x[first + s] = sum[s].rounded();
     }
+  }
+}
+
+// Of a row that lies in tensors of the ranks in `among`, a bit each.
+DEVICE void sum_directly(const Element* const (&inputs)[kRanks], const Tile& tile, Packets& total,
+                         u32 among = ~0u) {
+  Packets x[kRanks] = {};
+  UNROLL for (int rank = 0; rank < kRanks; ++rank) {
+    if (among >> rank & 1) tile.read(inputs[rank], x[rank]);
+  }
+  UNROLL for (int v = 0; v < kPackets; ++v) {
+    Floats sum;
+    UNROLL for (int rank = 0; rank < kRanks; ++rank) sum.add(x[rank][v]);
+    total[v] = sum.rounded();
   }
 }
 

@@ -30,6 +30,13 @@ DEVICE void send(Channel& channel, u32 j, u32 box, Packet p, bool when = true) {
   store_relaxed(channel.mailbox(channel.team.window[j], box), escaped(p), when && !channel.fault);
 }
 
+// Where kRanks neighbouring threads each trade with one rank: from thread j to the thread of
+// rank_at(j) that trades with us. Thread 0 sends nothing.
+DEVICE void send_to_twin(Channel& channel, u32 j, u32 box, Packet p) {
+  Packet* theirs = channel.mailbox(channel.team.window[j], box) - j + (kRanks - j);
+  store_relaxed(theirs, escaped(p), j && !channel.fault);
+}
+
 // A short kernel leaves this until it has signalled the next grid, whose launch then hides it.
 constexpr bool kResetsLast = kOneRow && kBoxes <= 32;
 

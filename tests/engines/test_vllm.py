@@ -281,7 +281,8 @@ def traced_layers():
         return ir.fused_add_rms_norm(inner, residual, weight.float() + 1.0, 1e-5)
 
     for inner_eps in (1e-3, 1e-5):  # the fusion has one eps
-        traced = make_fx(functools.partial(sandwich, inner_eps), select_decomp_table())(*operands)
+        layer = functools.partial(sandwich, inner_eps)
+        traced = make_fx(layer, select_decomp_table(), tracing_mode="symbolic")(*operands)
         assert fuse_all(traced.graph) == 1
         traced.recompile()
         assert ("rms_norm" in traced.code) == (inner_eps != 1e-5)

@@ -190,7 +190,7 @@ class _Heap:
     """Takes each rank's operands for tensors from `empty`."""
 
     def __init__(self, operands, rank):
-        self.addresses = [[x.data_ptr() for x in operands[r]] for r in sorted(operands)]
+        self.addresses = [[x.data_ptr() for x in _tensors(*operands[r])] for r in sorted(operands)]
         self.locate = self.addresses[rank].index
 
     def on_every_rank(self, index):

@@ -1,11 +1,13 @@
 """The simulator catches planted faults, and the kernels survive the real ones."""
 
+import itertools
 import shutil
 
 import pytest
 import torch
 
 from commkit import MoeFinalize
+from commkit.call import OPS
 from commkit.cases import Case, Problem
 from commkit.kernels.kernel import csrc
 from commkit.memory import workspace
@@ -121,6 +123,32 @@ def test_an_absent_rank_is_named_and_results_are_poisoned(algorithm, multicast):
     sim.run(check=False)
     assert sim.reports[2].missing_ranks(4) == [2]
     assert late.results[2].isnan().all()
+
+
+@pytest.mark.parametrize(
+    ("op", "algorithm"),
+    [
+        *(
+            (op, "one_shot")
+            for op in ("token_all_gather_tuple", "merge_attention", "sharded_argmax")
+        ),
+        *((op, "direct") for op in ("token_all_gather", "token_reduce_scatter")),
+        *itertools.product(("moe_dispatch", "moe_combine"), ("one_shot", "direct")),
+    ],
+)
+def test_every_kind_of_kernel_names_an_absent_rank(op, algorithm):
+    sim, case = Simulator(4, 1, timeout=True), OPS[op].workload(8, 1024, torch.bfloat16, 4)
+    sim.queue(case, algorithm)
+    sim.run()
+    failed = sim.queue(case, algorithm, ranks=(0, 1, 3))
+    sim.run(check=False)
+    for rank in (0, 1, 3):
+        report, result = sim.reports[rank], failed.results[rank]
+        assert (report.fault & 0xFF, report.missing_ranks(4)) == (workspace.TIMEOUT, [2])
+        if op == "moe_dispatch":
+            assert (result.expert_ids.view(4, -1)[2] == -1).all()
+        else:
+            assert (result[0] if isinstance(result, tuple) else result).isnan().any()
 
 
 @pytest.mark.parametrize(

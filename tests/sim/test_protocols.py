@@ -2,7 +2,7 @@ import itertools
 
 import pytest
 import torch
-from helpers import edge_problems, fused_cases
+from helpers import argmax_edges, edge_problems, fused_cases
 from hypothesis import HealthCheck, Phase, given, seed, settings
 from hypothesis import strategies as st
 
@@ -16,6 +16,7 @@ from commkit import (
     MoeReduce,
     ScaleLayout,
 )
+from commkit.call import OPS
 from commkit.cases import Case, Problem, require_same_bits
 from sim.simulator import Simulator
 
@@ -51,7 +52,8 @@ def plain_calls(draw, ranks, dtype):
         counts = tuple(
             draw(st.lists(st.sampled_from([0, 0, 1, 3, 9]), min_size=ranks, max_size=ranks))
         )
-        return Case(op, (sum(counts), width), dtype, counts), "one_shot"
+        algorithm = draw(st.sampled_from(["one_shot", "direct"]))
+        return Case(op, (sum(counts), width), dtype, counts), algorithm
     rows = (
         ranks if op == "all_to_all_single" else draw(st.sampled_from([0, 1, ranks - 1, ranks + 1]))
     )
@@ -91,6 +93,14 @@ def qk_norm_calls(draw, ranks, dtype):
     ), "one_shot"
 
 
+@st.composite
+def calls_of_other_rows(draw, ranks):
+    ops = "token_all_gather_tuple", "merge_attention", "moe_dispatch", "moe_combine"
+    case = draw(st.sampled_from([case for op in ops for case in OPS[op].cases(ranks)]))
+    algorithms = ["one_shot", "direct"] if case.op.startswith("moe") else ["one_shot"]
+    return case, draw(st.sampled_from(algorithms))
+
+
 def on_multicast(call):
     case, algorithm = call
     return case, "one_shot" if algorithm == "one_shot" else "in_switch"
@@ -101,7 +111,7 @@ def on_multicast(call):
 def test_generated_sequences_equal_the_reference(ranks, multicast, pytestconfig):
     dtype = [torch.bfloat16, torch.float16, torch.float32][ranks % 3]
     scale = pytestconfig.getoption("--sim-scale")
-    calls = plain_calls(ranks, dtype) | fused_calls(ranks, dtype)
+    calls = plain_calls(ranks, dtype) | fused_calls(ranks, dtype) | calls_of_other_rows(ranks)
     if multicast:  # QK-norm has one kernel for both transports
         calls = calls.map(on_multicast) | qk_norm_calls(ranks, dtype)
 
@@ -146,6 +156,12 @@ def test_every_quantiser_on_zeros_and_extremes():
     sim = Simulator(2, 1)
     for problem in edge_problems(2, "cpu"):
         sim.queue(None, problem=problem)
+    sim.run()
+
+
+def test_argmax_on_ties_zeros_infinities_and_nans():
+    sim = Simulator(3, 1)
+    sim.queue(None, problem=argmax_edges("cpu"))
     sim.run()
 
 

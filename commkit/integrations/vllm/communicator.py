@@ -82,12 +82,12 @@ class CommkitCommunicator(CudaCommunicator):
         if self._group is None or dim != 0:
             return super().all_gatherv(input_, dim, sizes)
         tensors = [input_] if isinstance(input_, Tensor) else input_
-        counts = [sizes or [len(x)] * self.world_size for x in tensors]
-        gathered = [
-            commkit.token_all_gather(x, self.cpu_group, n)
-            for x, n in zip(tensors, counts, strict=True)
-        ]
-        return gathered[0] if isinstance(input_, Tensor) else gathered
+        if not sizes and len({len(x) for x in tensors}) != 1:
+            return [self.all_gather(x, 0) for x in tensors]
+        counts = sizes or [len(tensors[0])] * self.world_size
+        if isinstance(input_, Tensor):
+            return commkit.token_all_gather(input_, self.cpu_group, counts)
+        return list(commkit.token_all_gather(tensors, self.cpu_group, counts))
 
     def reduce_scatter(self, input_: Tensor, dim: int = -1) -> Tensor:
         if self._group is None:

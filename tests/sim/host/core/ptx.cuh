@@ -26,6 +26,11 @@ inline bool sync_block_any(bool vote) { return sim::sync_block(vote); }
 inline u32 shuffle_xor(u32 value, u32 mask) {
   return shuffle(value, thread_index() % kWarp ^ mask);
 }
+inline u32 ballot(bool vote) {
+  u32 mask = u32{vote} << thread_index() % kWarp;
+  for (u32 step = 1; step < kWarp; step *= 2) mask |= shuffle_xor(mask, step);
+  return mask;
+}
 inline void fence_aliases() {}
 
 template <class T>
@@ -81,6 +86,8 @@ inline float as_float(u32 bits) { return __builtin_bit_cast(float, bits); }
 inline u32 as_bits(float value) { return __builtin_bit_cast(u32, value); }
 inline float multiply_add(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
 inline float inverse_sqrt(float value) { return 1.0 / __builtin_sqrt(value); }
+inline float exponential(float value) { return __builtin_exp(value); }
+inline float logarithm(float value) { return __builtin_log(value); }
 inline float f16_to_float(u16 bits) { return __builtin_bit_cast(_Float16, bits); }
 
 inline u32 round_one(float x, f16) {

@@ -1,0 +1,80 @@
+"""What moe_dispatch and moe_combine share. Their calls have `max_tokens` rows."""
+
+from ctypes import Structure
+
+import torch
+from torch import Tensor
+
+from commkit.call import Call, ceil_div
+from commkit.cases import Case, Problem
+from commkit.errors import UnsupportedError
+from commkit.kernels import tilings
+from commkit.kernels.kernel import WARP, Tiling
+from commkit.kernels.plans import Target
+from commkit.ops import direct
+from commkit.ops.several import RowsOp
+
+
+def set_routes(args: Structure, received: Tensor, sent: Tensor, pieces: int) -> None:
+    args.received, args.max_tokens = received.data_ptr(), received.shape[0]
+    args.sent, args.tokens, args.pieces = sent.data_ptr(), sent.shape[0], pieces
+
+
+def require_few_ranks(target: Target) -> None:
+    if target.ranks > WARP:
+        raise UnsupportedError(f"its kernel takes up to {WARP} ranks")
+
+
+def token_tiling(target: Target, tokens: int, packets: int, is_direct: bool) -> Tiling:
+    """For tokens of so many packets, each cut into tiles of its own."""
+    useful = ceil_div(packets, 128)
+    if is_direct:
+        return Tiling(128, max(1, min(useful, 8 // target.ranks)), blocks_per_sm=4)
+    choices = [held for held in tilings.packet_choices() if held < 2 * useful]
+    return tilings.flat_tiling(target.hardware, tokens * packets, choices, target.ranks)
+
+
+def draw_ids(problem: Problem) -> list[Tensor]:
+    """A case's shape is (max_tokens, H), and its one width the top-k."""
+    case = problem.case
+    (top_k,), dtype = case.widths, torch.int64 if case.options.get("long_ids") else torch.int32
+    low, high = (
+        int(case.options.get("lowest", 0)),
+        int(case.options.get("highest", case.experts - 1)),
+    )
+    return [problem.integers((count, top_k), low, high + 1, dtype) for count in problem.counts]
+
+
+class MoeOp(RowsOp):
+    provided = False  # a provider's method could not know the private routes
+
+    def protocols(self, call: Call) -> tuple[str, ...]:
+        return (direct.DIRECT,)
+
+    def workload(self, tokens: int, hidden: int, dtype: torch.dtype, ranks: int) -> Case:
+        return Case(self.name, (tokens, hidden), dtype, (tokens,) * ranks, widths=(8,), experts=256)
+
+    def routings(self, ranks: int) -> list[Case]:
+        """An even one; idle ranks, with ids that are none or bad; all tokens to one rank."""
+        uneven, bad = ((7, 0, 2) * ranks)[:ranks], {"lowest": -2, "highest": 11, "long_ids": 1}
+        return [
+            self.workload(3, 1024, torch.bfloat16, ranks),
+            Case(
+                self.name,
+                (8, 37),
+                torch.float16,
+                uneven,
+                widths=(2,),
+                experts=11,
+                options=dict(bad),
+            ),
+            Case(
+                self.name,
+                (7, 1032),
+                torch.float32,
+                uneven,
+                widths=(32,),
+                experts=1,
+                options={"lowest": -1},
+            ),
+        ]

@@ -1,0 +1,94 @@
+"""What the ops share that return several tensors, and move rows of several kinds."""
+
+from abc import abstractmethod
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from commkit.call import Call, Runner, Shape, ceil_div
+from commkit.cases import Case, Problem, require_same_numbers
+from commkit.dense import dense
+from commkit.fusions.params import FusionParams
+from commkit.group.group import Group
+from commkit.ops.base import Described, Function, Op, Zeros
+from commkit.outputs import Outputs
+from commkit.packing import pack, packed_width, unpack
+from commkit.records import signature
+
+
+def gather_of_rows(widths: Sequence[int], counts: Shape) -> Call:
+    """The part of a composition that `gather_rows` runs on, for rows of so many bytes."""
+    matrix = sum(counts), packed_width(widths), counts
+    return Call("token_all_gather", torch.uint8, len(counts), *matrix)
+
+
+def gather_rows(
+    gather: Runner, rows: int, inputs: Sequence[Tensor], outputs: Sequence[Tensor]
+) -> None:
+    """This rank has `rows` rows. Inputs with fewer are padded."""
+    own = pack(inputs, rows)
+    gather(own, whole := own.new_empty((len(outputs[0]), own.shape[1])))
+    unpack(whole, outputs)
+
+
+class RowsOp(Op):
+    """Its kernels depend on widths that `prepare` does not know, so one eager call prepares it."""
+
+    needs_rows = True
+
+    def prepared(self, case: Case, ranks: int, fusions: Sequence[FusionParams]) -> list[Call]:
+        return []
+
+    def baseline(self, call: Call, zeros: Zeros, peers: dist.ProcessGroup | None) -> Function:
+        """A gather, which is what a program without the op would start from."""
+        size = ceil_div(call.numel, len(call.counts) or 1)
+        own, *parts = (zeros(size) for _ in range(call.ranks + 1))
+        return lambda: dist.all_gather(parts, own, peers)
+
+
+class PairOp(RowsOp):
+    """It returns two new tensors. Its operands are its `args`, and then those two."""
+
+    @abstractmethod
+    def invoke(self, method: Function, group: object, *args: Any) -> tuple[Tensor, Tensor]:
+        """Calls the public function, or a provider's method."""
+
+    def key(self, *args: object) -> Hashable:
+        return signature(args)
+
+    def wrap(self, described: Described, run: Runner, *_: object) -> Function:
+        outputs = Outputs(described.results, described.device)
+
+        def returning(*args: object) -> tuple[Tensor, ...]:
+            results = tuple(outputs.new().values())
+            run(*[dense(x) if isinstance(x, Tensor) else x for x in args], *results)
+            return results
+
+        return returning
+
+    def trace(self, traced: Function, place: object, *args: object) -> tuple[Tensor, ...]:
+        return tuple(traced(*args))
+
+    def results(self, run: Function, *args: object) -> list[Tensor]:
+        return list(run(*args))
+
+    def through(self, method: Function, call: Call, group: Group) -> Runner:
+        def run(*operands: Tensor) -> None:
+            results = self.invoke(method, group, *operands[:-2])
+            for target, result in zip(operands[-2:], results, strict=True):
+                target.copy_(result)
+
+        return run
+
+    def perform(self, problem: Problem, rank: int, method: Function, group: object) -> object:
+        return self.invoke(method, group, *self.arguments(problem, rank))
+
+    def check(self, case: Case, result: Sequence[Tensor], expected: Sequence[Tensor]) -> None:
+        for got, wanted in zip(result, expected, strict=True):
+            if wanted.is_floating_point():
+                require_same_numbers(f"{case}", got, wanted)
+            else:
+                super().check(case, got, wanted)

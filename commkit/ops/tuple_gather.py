@@ -1,0 +1,178 @@
+"""token_all_gather of a tuple. Its `args` are (tensors, counts, out); its operands two lists."""
+
+import struct
+from collections.abc import Hashable, Sequence
+from ctypes import Structure
+
+import torch
+from torch import Tensor
+
+from commkit import reference
+from commkit.call import (
+    PACKET_BYTES,
+    Call,
+    Header,
+    Layout,
+    Place,
+    Runner,
+    Shape,
+    ceil_div,
+    split_evenly,
+)
+from commkit.cases import Case, Problem, require_same_bits
+from commkit.checks import check_counts, check_tensor
+from commkit.dense import dense
+from commkit.errors import UnsupportedError
+from commkit.group.group import Group
+from commkit.kernels import plans, tilings
+from commkit.kernels.kernel import Kernel
+from commkit.ops import plain
+from commkit.ops.base import Composition, Described, Function, Question, Traffic
+from commkit.ops.several import RowsOp, gather_of_rows, gather_rows
+from commkit.outputs import Given, Outputs, check_given, filled
+from commkit.packing import row_bytes
+from commkit.records import signature
+
+Tensors = Sequence[Tensor]
+_MAX_SHARDS = 128  # of all tensors together, in 4 KiB of kernel arguments
+
+
+def _given(out: object, count: int) -> Given:
+    if out is None:
+        return {}
+    if not isinstance(out, (tuple, list)) or len(out) != count:
+        raise ValueError(f"out must be a tuple of {count} tensors, like the input")
+    return {f"{index}": x for index, x in enumerate(out)}
+
+
+def _tiles(call: Call, tile_bytes: int) -> list[int]:
+    return [ceil_div(max(call.counts) * width, tile_bytes) for width in call.widths]
+
+
+class TupleGather(RowsOp):
+    """The call's rows are bytes, and its widths those of the tensors."""
+
+    adds, takes_uneven_rows, provided = False, True, False
+
+    def key(self, tensors: Tensors, counts: Shape, out: object) -> Hashable:
+        return signature(tensors), counts, out is None or signature(out)
+
+    def describe(self, place: Place, tensors: Tensors, counts: Shape, out: object) -> Described:
+        check_counts(counts, place.size)
+        if not tensors:
+            raise ValueError("tensor is an empty tuple")
+        device, results = check_tensor("tensor[0]", tensors[0]).device, {}
+        for index, x in enumerate(tensors):
+            shape = tuple(check_tensor(name := f"tensor[{index}]", x, device=device).shape)
+            plain.check_own_rows(name, shape, counts, place.rank)
+            results[f"{index}"] = Layout((sum(counts), *shape[1:]), x.dtype)
+        check_given(_given(out, len(tensors)), results, device)
+        widths = tuple([row_bytes(x) for x in tensors])
+        matrix = sum(counts), sum(widths), counts
+        return Described(
+            Call(self.name, torch.uint8, place.size, *matrix, widths=widths), device, results
+        )
+
+    def wrap(self, described: Described, run: Runner, *_: object) -> Function:
+        outputs = Outputs(described.results, described.device)
+
+        def gather(tensors: Tensors, counts: Shape, out: object) -> tuple[Tensor, ...]:
+            inputs, given = [dense(x) for x in tensors], _given(out, len(tensors))
+            targets = outputs.targets(given, inputs) if given else outputs.new()
+            run(inputs, list(targets.values()))
+            return tuple(filled(given, targets).values())
+
+        return gather
+
+    def trace(
+        self, traced: Function, place: Place, tensors: Tensors, counts: Shape, out: object
+    ) -> tuple[Tensor, ...]:
+        results = {f"{index}": x for index, x in enumerate(traced(tensors, counts, None))}
+        check_given(given := _given(out, len(tensors)), results, tensors[0].device)
+        return tuple(filled(given, results).values())
+
+    def results(self, run: Function, *args: object) -> list[Tensor]:
+        return list(run(*args))
+
+    def summary(self, call: Call, tensors: Tensors, *_: object) -> str:
+        return ", ".join(f"{[call.rows, *x.shape[1:]]} {x.dtype}" for x in tensors)
+
+    def traffic(self, call: Call) -> Traffic:
+        return Traffic(1, max(call.sizes()) * (call.ranks - 1), fans_out=True)
+
+    def kernel(self, largest: Call, protocol: str, target: plans.Target) -> Kernel:
+        ranks, count = target.ranks, len(largest.widths)
+        if count * ranks > _MAX_SHARDS:
+            raise UnsupportedError(f"{count} tensors on {ranks} ranks are too many for one launch")
+        packets = ceil_div(max(largest.sizes()), PACKET_BYTES)
+        tiling = tilings.flat_tiling(target.hardware, packets, tilings.packet_choices(), ranks)
+        parts = target.transport, Header("kernels/all_gather_tuple", (("kParts", count),))
+        boxes = plans.with_escape_masks(ranks * tiling.packets)
+        return Kernel(parts, torch.uint8, ranks, ranks, tiling, boxes)
+
+    def extent(self, call: Call, kernel: Kernel) -> tuple[int, list[int]]:
+        return 1, [sum(_tiles(call, kernel.tiling.row_packets * PACKET_BYTES))] * call.ranks
+
+    def setter(self, call: Call, kernel: Kernel, group: Group) -> Function:
+        columns = kernel.tiling.row_packets * PACKET_BYTES
+        part = struct.Struct(f"QQII{3 * call.ranks}Q")
+        matrices = [
+            (
+                tiles,
+                columns,
+                *plans.ring_order([n * width for n in call.counts], columns, group.rank),
+            )
+            for width, tiles in zip(call.widths, _tiles(call, columns), strict=True)
+        ]
+
+        def set_parts(args: Structure, inputs: Tensors, outputs: Tensors) -> None:
+            for into, x, out, matrix in zip(args.part, inputs, outputs, matrices, strict=True):
+                part.pack_into(into, 0, x.data_ptr(), out.data_ptr(), *matrix)
+
+        return set_parts
+
+    def compositions(self, call: Call) -> list[Composition]:
+        def build(group: Group, gather: Runner) -> Runner:
+            return lambda *operands: gather_rows(gather, call.counts[group.rank], *operands)
+
+        return [
+            Composition([gather_of_rows(call.widths, call.counts)], build, 2 * len(call.widths))
+        ]
+
+    def explained(self, place: Place, question: Question) -> Call:
+        x = torch.empty(question.shape, dtype=question.dtype, device="meta")
+        counts = question.counts or (plain.rows_of("tensor", question.shape),) * place.size
+        return self.describe(place, [x], counts, None).call
+
+    def workload(self, tokens: int, hidden: int, dtype: torch.dtype, ranks: int) -> Case:
+        """Tokens with their experts' ids and weights."""
+        return Case(self.name, (tokens, hidden), dtype, split_evenly(tokens, ranks), widths=(8, 8))
+
+    def cases(self, ranks: int) -> list[Case]:
+        uneven = ((40, 0, 1) * ranks)[:ranks]
+        return [
+            self.workload(ranks + 1, 1032, torch.bfloat16, ranks),
+            Case(self.name, (sum(uneven), 301), torch.float8_e4m3fn, uneven, widths=(0, 3)),
+        ]
+
+    def draw(self, problem: Problem) -> None:
+        case = problem.case
+        problem.inputs = [problem.bits((n, case.shape[1])) for n in problem.counts]
+        kinds = list(zip(case.widths, (torch.float32, torch.int32), strict=True))
+        problem.params = [
+            (x, *(problem.bits((len(x), width), dtype) for width, dtype in kinds))
+            for x in problem.inputs
+        ]
+
+    def arguments(self, problem: Problem, rank: int) -> tuple[object, ...]:
+        return problem.params[rank], problem.counts, None
+
+    def perform(self, problem: Problem, rank: int, method: Function, group: object) -> object:
+        return method(problem.params[rank], group, problem.counts)
+
+    def expected(self, problem: Problem, rank: int) -> list[Tensor]:
+        return [reference.token_all_gather(each) for each in zip(*problem.params, strict=True)]
+
+    def check(self, case: Case, result: Tensors, expected: Tensors) -> None:
+        for got, wanted in zip(result, expected, strict=True):
+            require_same_bits(f"{case}", got, wanted)
