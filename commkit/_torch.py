@@ -66,6 +66,11 @@ current_stream = _cuda_only(torch._C, "_cuda_getCurrentRawStream")
 is_capturing = _cuda_only(torch._C, "_cuda_isCurrentStreamCapturing")
 
 
+def hold_stream(cycles: int) -> None:
+    """Keeps the current stream busy, which nothing public does for a given time."""
+    torch.cuda._sleep(cycles)
+
+
 def is_profiling() -> bool:
     """A flag that torch keeps for this, since `record_function` costs microseconds when idle."""
     return profiler._is_profiler_enabled

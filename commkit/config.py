@@ -4,7 +4,6 @@ import difflib
 import logging
 import math
 import os
-import socket
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -37,7 +36,8 @@ class Config:
     check: bool
     cache_dir: Path
     tuning_file: Path | None
-    host_id: str
+    host_id: str  # empty unless the user has named the host
+    calibrate: str  # auto, on or off
 
     def preference(self, op: str) -> tuple[str, tuple[str, ...]]:
         """The variable that governs `op`, and the providers that it lists."""
@@ -54,6 +54,7 @@ class Config:
             "COMMKIT_WORKSPACE_MB": self.workspace_mb,
             "COMMKIT_MAX_SMS": self.max_sms,
             "COMMKIT_CHECK": self.check,
+            "COMMKIT_CALIBRATE": self.calibrate,
         }
 
 
@@ -135,6 +136,7 @@ def read_config() -> Config:
     workspace = env.number("COMMKIT_WORKSPACE_MB", MIN_WORKSPACE_MB, MAX_WORKSPACE_MB, whole=True)
     max_sms = env.number("COMMKIT_MAX_SMS", 1, 4096, whole=True)
     pdl = env.choice("COMMKIT_PDL", (*_TRUE, *_FALSE, "early"), "on")
+    calibrate = env.choice("COMMKIT_CALIBRATE", ("auto", *_TRUE, *_FALSE), "auto")
     user_cache = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
     config = Config(
         preferences={name: () if names == ("auto",) else names for name, names in listed.items()},
@@ -149,7 +151,8 @@ def read_config() -> Config:
         check=env.flag("COMMKIT_CHECK"),
         cache_dir=env.path("COMMKIT_CACHE_DIR") or user_cache / "commkit",
         tuning_file=env.path("COMMKIT_TUNING_FILE"),
-        host_id=env.text("COMMKIT_HOST_ID") or socket.gethostname(),
+        host_id=env.text("COMMKIT_HOST_ID"),
+        calibrate="on" if calibrate in _TRUE else "off" if calibrate in _FALSE else "auto",
     )
     env.warn_of_unknown_names()
     return config

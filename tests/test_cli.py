@@ -6,13 +6,18 @@ import subprocess
 import sys
 import zipfile
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
+from helpers import configured
 
+from commkit.backends.distributed import DistributedBackend
 from commkit.call import OPS
-from commkit.cli import workloads
+from commkit.cli import qualify, workloads
 from commkit.cli.main import main
+from commkit.cli.world import World
+from commkit.group.described import TOPOLOGIES
 from commkit.selection import tuning
 
 ROOT = Path(__file__).parents[1]
@@ -87,6 +92,42 @@ def test_tune_then_doctor(tmp_path, monkeypatch, capsys):
     report = json.loads(capsys.readouterr().out)
     assert set(report["routes"]["all_reduce"].values()) == {"gloo:ordered"}
     assert report["providers"]["gloo"]["status"] == "works" and report["self_test"] == "passed"
+
+
+def test_qualify(tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("COMMKIT_TIMEOUT", "60")
+    path = tmp_path / "report.json"
+    assert main(["doctor", "--qualify", "--json", str(path)]) == 0
+    results = json.loads(path.read_text())["qualification"]
+    assert results["gloo"]["verdict"] == "pass" and results["local"]["verdict"] == "not tested"
+    assert results["gloo"]["soak"]["collectives"] >= 2000
+    assert "torch.distributed on" in capsys.readouterr().out
+
+
+def qualify_a_wrong_provider():
+    def first_only(link, call, in_order, x, out):
+        out.copy_(x)
+
+    world = World(2, False, False, lambda function, *args: function(*args))
+    with configured(), mock.patch.dict(DistributedBackend.natives, broadcast=first_only):
+        found = {"gloo": {"works": True, "failed": False, "status": "works"}}
+        return qualify.qualify(world, found)["gloo"]
+
+
+def test_qualify_fails_a_provider_with_one_wrong_op(cpu):
+    for result in cpu(2).run(qualify_a_wrong_provider):
+        assert result["verdict"] == "fail" and "broadcast" in result["reason"]
+
+
+@pytest.mark.parametrize("topology", TOPOLOGIES)
+def test_explain_covers_every_op(tmp_path, topology):
+    path = tmp_path / "rows.json"
+    for op in OPS:
+        command = ["explain", "--topology", topology.upper(), "--op", op, "--tokens", "1,512"]
+        assert main([*command, "--json", str(path)]) == 0
+        rows = json.loads(path.read_text())
+        assert [(row["op"], row["tokens"]) for row in rows] == [(op, 1), (op, 512)]
+        assert all(bool(row["blocks"]) == row["backend"].startswith("ipc:") for row in rows)
 
 
 def test_tune_does_not_overwrite_another_file(tmp_path, capsys):

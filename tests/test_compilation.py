@@ -44,6 +44,11 @@ def every_kernel(capability):
     found.append(plans.plan(SUM.part("fused_all_reduce", fusion=quantiser), "none", local))
     if capability in (90, 100):
         found += [plans.plan(SUM, algorithm, multicast) for algorithm in ("one_shot", "in_switch")]
+    if capability == 120:
+        paced = unicast._replace(paced=True)
+        found += [
+            plans.plan(call, "two_shot", paced) for call in largest_calls(3, 1000, SUM.dtype, 4, [])
+        ]
     return {plan.kernel.source for plan in found}
 
 
@@ -115,7 +120,7 @@ def test_multicast_kernels_use_multimem(capability):
     norm = next(call for call in all_calls() if call.fusion)
     assert b"multimem" not in ptx_of(norm, "one_shot", target(capability))
     assert b"multimem.st" in ptx_of(norm, "one_shot", target(capability, True))
-    assert b"multimem.ld_reduce" in ptx_of(norm, "in_switch", target(capability, True, 72))
+    assert b"multimem.ld_reduce" in ptx_of(SUM, "in_switch", target(capability, True, 72))
 
 
 @pytest.mark.parametrize(("capability", "formats"), [(80, 0), (89, 1), (100, 2), (120, 2)])

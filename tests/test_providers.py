@@ -6,11 +6,11 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import check, configured, full, rank
+from helpers import full, rank
 
 import commkit
 from commkit.call import OPS
-from commkit.cases import Case, Problem
+from commkit.cases import Problem
 from commkit.selection import registry
 from commkit.testing import Ranks, check_backend
 
@@ -86,16 +86,6 @@ def test_registering_badly():
         commkit.register_backend("x", dict)
     with pytest.raises(ValueError, match="taken"):
         commkit.register_backend("gloo", Forgetful)
-
-
-def two_hosts():
-    with configured(host_id=rank() % 2):
-        cases = [Case("all_reduce", (n,)) for n in (1, 4099)] + [Case("fused_all_reduce", (3, 64))]
-        check(cases, "hierarchical", exact=False)
-
-
-def test_hierarchical_all_reduce(cpu):
-    cpu(4).run(two_hosts)
 
 
 class Eager(Forgetful):

@@ -91,9 +91,15 @@ class BuiltIn(CommBackend):
     natives: ClassVar[Mapping[str, Runner]] = {}  # how it runs each op of its own
     only_when_named: ClassVar[bool] = False
     may_end_the_process: ClassVar[bool] = False  # so it is never a fallback
+    must_be_measured: ClassVar[bool] = False  # it has never run on the hardware that it is for
+    needs_peer_access: ClassVar[bool] = False
 
     def why_unsupported(self, call: Call, algorithm: str, group: Group) -> str | None:
         return None if call.op in self.natives else f"it has no {call.op} of its own"
 
     def is_exact(self, call: Call, algorithm: str) -> bool:
+        return True
+
+    def could_win(self, group: Group) -> bool:
+        """Whether calibration should time it where the model prefers another."""
         return True

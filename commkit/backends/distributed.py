@@ -81,7 +81,10 @@ class DistributedBackend(BuiltIn):
     natives = {
         "all_reduce": _all_reduce,
         "token_reduce_scatter": _reduce_scatter,
+        "reduce_scatter": _reduce_scatter,
         "token_all_gather": _all_gather,
+        "all_gather": _all_gather,
+        "all_gather_into_tensor": _all_gather,
         "all_to_all_single": _all_to_all,
         "broadcast": _broadcast,
     }
@@ -93,6 +96,11 @@ class DistributedBackend(BuiltIn):
     @abstractmethod
     def guarded(self, run: Runner, call: Call, group: Group) -> Runner:
         """`run`, with the library's failures turned into the group's."""
+
+    def why_unsupported(self, call: Call, algorithm: str, group: Group) -> str | None:
+        if call.run:
+            return "it gathers along the first dimension"
+        return super().why_unsupported(call, algorithm, group)
 
     def is_exact(self, call: Call, algorithm: str) -> bool:
         """Whatever the library cannot add is added in order under either name."""

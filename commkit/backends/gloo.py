@@ -24,7 +24,12 @@ class GlooBackend(DistributedBackend):
         link, (trips, sent, _) = cost.LINKS["cpu"], call.operation.traffic(call)
         if not self.is_exact(call, algorithm):  # a ring
             return cost.transfer_us(link, 2 * (group.size - 1), sent)
+        if call.counts and len(group.topology.hosts) > 1:  # a message for each peer
+            trips *= group.size - 1
         return cost.transfer_us(link, trips, sent, 0.5 if call.adds else 1)
+
+    def could_win(self, group: Group) -> bool:
+        return not group.topology.on_gpu
 
     def communicator(self, group: Group) -> Communicator:
         return GlooCommunicator.of(group)

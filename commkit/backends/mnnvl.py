@@ -2,6 +2,7 @@
 
 from commkit import cuda
 from commkit.backends import cost
+from commkit.backends.self_test import check_mixed_calls
 from commkit.backends.windowed import WindowedBackend
 from commkit.call import Call
 from commkit.group.group import Group
@@ -9,19 +10,22 @@ from commkit.kernels.launcher import why_no_kernels
 from commkit.memory.vmm import VmmWindow
 
 MAX_RANKS = 72
-_IN_SWITCH_EFFICIENCY = 0.85  # gives the published 480 GB/s of bus bandwidth on 8 ranks
+# Fitted to TokenWeave's published 20, 44 and 136 us for 2, 8 and 32 MiB on 8 H100.
+_IN_SWITCH_TRIPS, _IN_SWITCH_EFFICIENCY = 12, 0.825
 _STORE_US = 0.02  # an estimate for issuing one more store in each thread
 
 
 class MnnvlBackend(WindowedBackend):
     name = "mnnvl"
-    multicast = True
+    multicast = must_be_measured = True
 
     def why_unavailable(self, group: Group) -> str | None:
         topology = group.topology
         if reason := why_no_kernels(group):
             return reason
-        if topology.capability < 90 or not cuda.attribute("MULTICAST_SUPPORTED", group.device):
+        if topology.capability < 90 or not (
+            group.is_described or cuda.attribute("MULTICAST_SUPPORTED", group.device)
+        ):
             return "the GPU reports no multicast support, which needs NVSwitch and sm_90 or later"
         if topology.ranks_per_gpu > 1 or topology.size < 2:
             return "a multicast object needs two or more ranks with a GPU each"
@@ -40,7 +44,9 @@ class MnnvlBackend(WindowedBackend):
     def estimate_us(self, call: Call, algorithm: str, group: Group) -> float | None:
         link, ranks = cost.link_of(group.topology), group.size
         if not self.is_exact(call, algorithm):  # meet, read through the switch, broadcast
-            return cost.transfer_us(link, 5, call.nbytes * (1 + 1 / ranks), _IN_SWITCH_EFFICIENCY)
+            return cost.transfer_us(
+                link, _IN_SWITCH_TRIPS, call.nbytes * (1 + 1 / ranks), _IN_SWITCH_EFFICIENCY
+            )
         # A rank sends once but still receives from all, itself too. What it saves is stores.
         trips, received, fans_out = call.operation.traffic(call)
         if "one_shot" in call.operation.protocols(call):
@@ -53,3 +59,4 @@ class MnnvlBackend(WindowedBackend):
         assert isinstance(window, VmmWindow)
         window.bind_multicast()
         super().set_up(group)
+        check_mixed_calls(group, self, self.workspace(group))

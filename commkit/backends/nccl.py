@@ -14,7 +14,7 @@ from commkit.group.communicators import NcclCommunicator, why_no_nccl
 from commkit.group.group import Group, is_capturing
 
 _BASE_US = 8.0  # with a ring's trips, the published 15 to 18 us on 8 Hopper GPUs
-_EFFICIENCY = 0.95  # an estimate
+_EFFICIENCY, _TRIPS_PER_PEER = 0.95, 0.2  # estimates
 
 
 class NcclBackend(DistributedBackend):
@@ -26,8 +26,16 @@ class NcclBackend(DistributedBackend):
 
     def estimate_us(self, call: Call, algorithm: str, group: Group) -> float | None:
         topology, link = group.topology, cost.link_of(group.topology)
-        if topology.link == "network":
-            trips: float = 2 * (len(topology.hosts) - 1).bit_length()
+        sent = call.operation.traffic(call).sent
+        if topology.link != "shared" and not call.counts:
+            sent = min(sent, 2 * call.nbytes)  # a ring passes a broadcast on
+        if topology.link == "network" and call.operation.takes_uneven_rows:
+            # Uneven rows go to each peer apart, and a size class does not say if they are even.
+            remote = group.size - len(topology.hosts[0])
+            trips: float = 2 + remote * _TRIPS_PER_PEER
+            sent = max(call.sizes()) * call.dtype.itemsize * remote
+        elif topology.link == "network":
+            trips = 2 * (len(topology.hosts) - 1).bit_length()
             hops_inside = 2 * (len(topology.hosts[0]) - 1)
             trips += hops_inside * cost.LINKS["nvswitch"].trip_us / link.trip_us
             # Its rings cross between hosts on every GPU's adapter at once.
@@ -37,7 +45,7 @@ class NcclBackend(DistributedBackend):
             link = cost.Link(link.trip_us, rate)
         else:
             trips = min(group.size - 1, 16)
-        wire = cost.transfer_us(link, trips, call.operation.traffic(call).sent, _EFFICIENCY)
+        wire = cost.transfer_us(link, trips, sent, _EFFICIENCY)
         return _BASE_US + wire + self.ordering_us(call, algorithm, group)
 
     def communicator(self, group: Group) -> NcclCommunicator:

@@ -118,6 +118,9 @@ class NvshmemBackend(WindowedBackend):
         link, sent = cost.link_of(group.topology), call.operation.traffic(call).sent
         return _NATIVE_BASE_US + cost.transfer_us(link, 2 * group.size, sent, _NATIVE_EFFICIENCY)
 
+    def could_win(self, group: Group) -> bool:
+        return False  # it can end the process
+
     def workspace(self, group: Group) -> Workspace:
         def make() -> Workspace:
             return Workspace(group, HeapWindow(_library(group), group, workspace_bytes(group)))

@@ -24,6 +24,7 @@ from commkit.memory.workspace import DISTANCES, shared_workspace
 
 # Against the CUDA kernels, as measured on a shared GPU: every poll is a block-wide vote.
 _EXTRA_US, _EFFICIENCY = 1.0, 0.75
+_ON_PCIE = 0.25  # a guess: it sends to all peers at once
 
 
 class _Views(Resource):
@@ -100,6 +101,7 @@ def _padded(run: Runner, width: int, wide: int, x: Tensor, out: Tensor) -> None:
 
 class TritonRsagBackend(BuiltIn):
     name = "triton_rsag"
+    needs_peer_access = True
     algorithms = ("rsag",)
     natives: ClassVar[dict[str, Callable[[Call, Group], Runner]]] = {
         "all_reduce": _all_reduce,
@@ -118,7 +120,11 @@ class TritonRsagBackend(BuiltIn):
 
     def estimate_us(self, call: Call, algorithm: str, group: Group) -> float | None:
         link, (launches, sent, _) = cost.link_of(group.topology), call.operation.traffic(call)
-        return launches * (_EXTRA_US + cost.transfer_us(link, 1, sent / launches, _EFFICIENCY))
+        share = _ON_PCIE if group.topology.link == "pcie" else _EFFICIENCY
+        return launches * (_EXTRA_US + cost.transfer_us(link, 1, sent / launches, share))
+
+    def could_win(self, group: Group) -> bool:
+        return False  # it moves what ipc moves in more launches, and takes seconds to compile
 
     def set_up(self, group: Group) -> None:
         call, workspace = known_call(group.size), shared_workspace(group)

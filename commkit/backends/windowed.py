@@ -11,8 +11,19 @@ from commkit.kernels.launcher import launcher_of
 from commkit.memory.workspace import Workspace, shared_workspace
 
 MAX_RANKS_ON_HOST = 8
-# These and the efficiencies below were fitted on one H200 under MPS.
+# These and the efficiencies on a shared GPU were fitted on one H200 under MPS.
 _STAGED_TRIPS_PER_BARRIER, _STAGED_TRIPS_PER_RANK, _DIRECT_TRIPS = 3.5, 0.7, 8
+# The share of a link's rate that each algorithm reaches; "" stands for all other kernels.
+_ON_NVLINK = {"one_shot": 0.87, "staged": 1.11, "direct": 1.15, "": 1}  # gives SGLang's crossovers
+_EFFICIENCIES: dict[str, dict[str, float]] = {
+    "nvswitch": _ON_NVLINK,
+    "nvlink": _ON_NVLINK,
+    "network": _ON_NVLINK,
+    # Where memory is the link, these two also gain from writing less of it.
+    "shared": {"one_shot": 1, "staged": 2, "direct": 3, "": 1},
+    # NCCL's ring is reported to win from a few hundred KB. These two read from all peers at once.
+    "pcie": {"one_shot": 0.6, "staged": 0.25, "direct": 0.25, "": 0.5},
+}
 
 
 def why_no_peer_memory(group: Group) -> str | None:
@@ -32,6 +43,7 @@ class WindowedBackend(BuiltIn):
     """It runs each op that has a kernel."""
 
     algorithms: tuple[str, ...] = ("one_shot", "two_shot")
+    needs_peer_access = True
     multicast = False
 
     def workspace(self, group: Group) -> Workspace:
@@ -45,7 +57,13 @@ class WindowedBackend(BuiltIn):
         if algorithm == "direct" and not call.direct:
             return "it takes calls on tensors from commkit.empty; docs/api.md says which"
         target = target._replace(multicast=True) if self.multicast else target
-        return plans.plan_or_refusal(size_class(call), self.protocol(algorithm), target)
+        largest = size_class(call)
+        plan = plans.plan_or_refusal(largest, self.protocol(algorithm), target)
+        if call.fusion and isinstance(plan, plans.Plan):
+            rows = max(largest.counts, default=largest.rows)
+            if plan.pool.channels < min(rows, target.hardware.sms // 2):
+                return f"its tiles fit {plan.pool.channels} channels, and most SMs would idle"
+        return plan
 
     def why_unsupported(self, call: Call, algorithm: str, group: Group) -> str | None:
         plan = self.plan(call, algorithm, launcher_of(group).target)
@@ -53,17 +71,16 @@ class WindowedBackend(BuiltIn):
 
     def estimate_us(self, call: Call, algorithm: str, group: Group) -> float | None:
         link, (trips, sent, _) = cost.link_of(group.topology), call.operation.traffic(call)
-        own = algorithm if algorithm in call.operation.protocols(call) else None
-        # Where memory is the link, the first two also gain from writing less of it.
-        shared = group.topology.link == "shared"
+        own = algorithm if algorithm in call.operation.protocols(call) else ""
+        efficiencies = _EFFICIENCIES[group.topology.link]
         if own == "direct":
-            return cost.transfer_us(link, _DIRECT_TRIPS, sent, 3 if shared else 1.1)
+            return cost.transfer_us(link, _DIRECT_TRIPS, sent, efficiencies[own])
         if own == "staged":
             waits = trips * _STAGED_TRIPS_PER_BARRIER + group.size * _STAGED_TRIPS_PER_RANK
-            return cost.transfer_us(link, waits, sent, 2 if shared else 1)
+            return cost.transfer_us(link, waits, sent, efficiencies[own])
         if own == "one_shot":
-            return cost.transfer_us(link, 1, call.nbytes * (group.size - 1))
-        return cost.transfer_us(link, trips, sent)
+            return cost.transfer_us(link, 1, call.nbytes * (group.size - 1), efficiencies[own])
+        return cost.transfer_us(link, trips, sent, efficiencies[""])
 
     def set_up(self, group: Group) -> None:
         call, workspace = known_call(group.size), self.workspace(group)

@@ -45,7 +45,9 @@ def run(args: argparse.Namespace) -> int:
             )
     if world.speaks:
         title = f"{args.op}, {args.dtype}, hidden {args.hidden}: {machine}"
-        _print_table(f"{title}; torch.distributed on {baseline}", rows)
+        # gloo takes CUDA tensors through the host, and nobody chooses it for them.
+        is_fair = baseline == "NCCL" or not world.on_gpu
+        _print_table(f"{title}; torch.distributed on {baseline}", rows, is_fair)
         if args.json:
             args.json.write_text(json.dumps(rows, indent=1) + "\n")
         if args.plot:
@@ -53,7 +55,7 @@ def run(args: argparse.Namespace) -> int:
     return 0 if all(row["correct"] for row in rows) else 1
 
 
-def _print_table(title: str, rows: list[Row]) -> None:
+def _print_table(title: str, rows: list[Row], shows_speed_up: bool) -> None:
     print(title)
     print(
         _COLUMNS.format(
@@ -69,7 +71,7 @@ def _print_table(title: str, rows: list[Row]) -> None:
                 f"{row['us']:.1f}",
                 f"{row['busbw_gbps']:.2f}",
                 f"{row['torch_us']:.1f}",
-                f"{row['torch_us'] / row['us']:.2f}x",
+                f"{row['torch_us'] / row['us']:.2f}x" if shows_speed_up else "-",
                 "correct" if row["correct"] else "WRONG",
             )
         )

@@ -17,11 +17,10 @@ from commkit.config import read_config
 from commkit.errors import CommError
 from commkit.fusions.params import FusionOp, FusionParams
 from commkit.kernels import compiler, plans
-from commkit.kernels.tilings import Hardware
 from commkit.lifetime import largest_calls
-from commkit.memory.workspace import whole_pages
 
 _USUAL_SMS = {80: 108, 86: 84, 89: 142, 90: 132, 100: 148, 103: 148, 120: 188}
+_LINKS = "nvlink", "pcie", "shared"  # NVSwitch has the kernels of the first
 
 
 def _capability(text: str) -> int:
@@ -51,7 +50,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def sources_for(calls: list[Call], target: plans.Target) -> set[str]:
     """Of every algorithm, since the host's links and its tuning decide among them."""
     providers: list[WindowedBackend] = [IpcBackend()] * (target.ranks <= MAX_RANKS_ON_HOST)
-    if target.hardware.capability // 10 in (9, 10):  # the generations with NVSwitch multicast
+    if (
+        target.hardware.capability // 10 in (9, 10) and not target.paced
+    ):  # the generations with NVSwitch multicast
         providers.append(MnnvlBackend())
     classes = {each for call in calls for each in size_classes_up_to(call)}
     found = [p.plan(call, a, target) for p in providers for a in p.algorithms for call in classes]
@@ -68,12 +69,13 @@ def run(args: argparse.Namespace) -> int:
     if not os.access(config.cache_dir, os.W_OK):
         raise CommError(f"cannot write to {config.cache_dir}; set COMMKIT_CACHE_DIR")
     for capability, ranks in itertools.product(args.arch, args.ranks):
-        hardware = Hardware.under(config, args.sms or _USUAL_SMS.get(capability, 132), capability)
+        sms = args.sms or _USUAL_SMS.get(capability, 132)
         calls, norm = [known_call(ranks)], FusionParams(FusionOp.RESIDUAL_RMS_NORM)
         for hidden in args.hidden:
             calls += largest_calls(args.tokens, hidden, options.DTYPES[args.dtype], ranks, [norm])
-        target = plans.Target(ranks, hardware, whole_pages(config.workspace_mb))
-        jobs += [(source, compiler.arch_of(capability)) for source in sources_for(calls, target)]
+        targets = [plans.Target.of(config, ranks, sms, capability, link) for link in _LINKS]
+        sources = {source for target in targets for source in sources_for(calls, target)}
+        jobs += [(source, compiler.arch_of(capability)) for source in sources]
     built = compiler.cubins(jobs, config.cache_dir)
     count = sum(1 for _ in tqdm(built, "compiling", len(jobs), leave=False))
     print(f"{count} kernels are in {config.cache_dir}")

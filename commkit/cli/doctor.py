@@ -7,12 +7,13 @@ import json
 import os
 import platform
 from functools import partial
+from pathlib import Path
 
 import torch
 
 from commkit.call import OPS
 from commkit.cases import Case, Problem
-from commkit.cli import options
+from commkit.cli import options, qualify
 from commkit.cli.options import Row
 from commkit.cli.world import hardware, open_world, world_group
 from commkit.errors import UnsupportedError
@@ -22,11 +23,18 @@ from commkit.version import __version__
 
 _HIDDEN = 7168
 _TOKENS = (1, 8, 64, 512, 4096)
+_REPORT = "commkit-report.json"
+_QUALIFY_TIMEOUT = "60"  # a provider that hangs should fail, not wait ten minutes
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_ranks(parser)
-    parser.add_argument("--json", action="store_true", help="print JSON, for a bug report")
+    help = "print JSON for a bug report, or write it to FILE"
+    parser.add_argument(
+        "--json", nargs="?", const=True, type=options.output_path, metavar="FILE", help=help
+    )
+    help = f"also test and time every provider, and write the report (default: {_REPORT})"
+    parser.add_argument("--qualify", action="store_true", help=help)
 
 
 def _try_provider(name: str) -> Row:
@@ -35,17 +43,22 @@ def _try_provider(name: str) -> Row:
     call = Problem(case, group.size, "meta").call
     usable = [option for option in router.options(call, name) if not option.refusal]
     if not router.unavailable[name] and all(option.us is None for option in usable):
-        return {"works": None, "status": "available when named; not tested"}
+        return {"works": None, "failed": False, "status": "available when named; not tested"}
+    is_present = not router.unavailable[name]
     if not router.set_up(name):
-        return {"works": False, "status": f"unavailable: {router.unavailable[name]}"}
+        return {
+            "works": False,
+            "failed": is_present,
+            "status": f"unavailable: {router.unavailable[name]}",
+        }
     try:
         for option in usable:
             group.bootstrap.vote(
                 option.label, partial(check_cases, [case], option.label, exact=False)
             )
     except UnsupportedError as error:
-        return {"works": False, "status": f"WRONG: {error}"}
-    return {"works": True, "status": "works"}
+        return {"works": False, "failed": True, "status": f"WRONG: {error}"}
+    return {"works": True, "failed": False, "status": "works"}
 
 
 def _route(op: str, tokens: int) -> str:
@@ -87,7 +100,7 @@ def _print(report: Row) -> None:
             if member["uuid"]
             else "CPU"
         )
-        print(f"  rank {rank}: {member['host']}, {gpu}")
+        print(f"  rank {rank}: {member['host_name']}, {gpu}")
     for name, value in report["environment"].items():
         print(f"  {name}={value}")
     print("\nProviders:")
@@ -101,10 +114,23 @@ def _print(report: Row) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    path = args.json if isinstance(args.json, Path) else None
+    if args.qualify:
+        os.environ.setdefault("COMMKIT_TIMEOUT", _QUALIFY_TIMEOUT)
+        path = path if args.json else options.output_path(_REPORT)
     with open_world(args.ranks) as world:
         report = world.run(_examine)
-    if world.speaks and args.json:
+        if args.qualify:
+            report["qualification"] = qualify.qualify(world, report["providers"])
+    results = report.get("qualification", {})
+    if world.speaks and args.json is True:
         print(json.dumps(report, indent=1))
     elif world.speaks:
         _print(report)
-    return 0 if report["self_test"] == "passed" else 1
+        if results:
+            qualify.print_results(results)
+        if path:
+            path.write_text(json.dumps(report, indent=1) + "\n")
+            print(f"\nWrote {path}, for a bug report.")
+    has_failed = any(result["verdict"] == "fail" for result in results.values())
+    return int(has_failed or report["self_test"] != "passed")

@@ -76,7 +76,7 @@ class GlooCommunicator(Communicator):
 def why_no_nccl(group: "Group") -> str | None:
     if not group.topology.on_gpu:
         return cuda.NEEDS_CUDA
-    if not dist.is_nccl_available():
+    if not (group.is_described or dist.is_nccl_available()):
         return "this build of torch has no NCCL"
     allowed = os.environ.get("NCCL_MULTI_RANK_GPU_ENABLE") == "1" or "NCCL_HOSTID" in os.environ
     if group.topology.ranks_per_gpu > 1 and not allowed:

@@ -42,6 +42,8 @@ def refuse_during_capture(device: torch.device, what: str) -> None:
 class Group(Resource):
     """What a provider is given, to use `rank`, `size`, `ranks`, `device` and `process_group`."""
 
+    is_described = False  # its hardware is not here, and its software is taken to be complete
+
     def __init__(
         self, store: dist.Store, name: str, rank: int, ranks: tuple[int, ...], device: torch.device
     ) -> None:
@@ -90,7 +92,11 @@ class Group(Resource):
         }
         workspace_mb = min(config.workspace_mb, _LINK_WORKSPACE_MB)
         self.config = dataclasses.replace(
-            config, preferences=preferences, tuning_file=None, workspace_mb=workspace_mb
+            config,
+            preferences=preferences,
+            tuning_file=None,
+            calibrate="off",
+            workspace_mb=workspace_mb,
         )
 
     def agree(
@@ -152,7 +158,9 @@ class Group(Resource):
             name, rank = f"ranks {ranks} of {self.name}", members.index(self.rank)
             child = Group(self.bootstrap.store, name, rank, ranks, self.device)
             # What the user prefers for this group may not exist on a part of it.
-            child.config = dataclasses.replace(self.config, preferences={}, tuning_file=None)
+            child.config = dataclasses.replace(
+                self.config, preferences={}, tuning_file=None, calibrate="off"
+            )
 
             def inherit_failure() -> None:
                 child.watchdog.look()

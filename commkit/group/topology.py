@@ -2,9 +2,11 @@
 
 import contextlib
 import os
+import socket
 from collections import Counter
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 
 import torch
 
@@ -24,6 +26,8 @@ class Member:
     nvlink_to: tuple[str, ...] = ()
     no_access_to: tuple[str, ...] = ()  # one out of sight is tried, and the self-test decides
     clique: str = ""  # the NVLink domain, where it may span hosts
+    host_name: str = ""  # for people; `host` decides
+    p2p_off_by: str = ""  # the variable with which the user has turned NCCL's peer access off
 
 
 @dataclass(frozen=True)
@@ -63,6 +67,11 @@ class Topology:
         uuids = {member.uuid for member in self.members}
         return not any(uuids.intersection(member.no_access_to) for member in self.members)
 
+    @property
+    def p2p_off_by(self) -> str:
+        """Ranks on one GPU need no peer access."""
+        return "" if self.link == "shared" else max(member.p2p_off_by for member in self.members)
+
     @cached_property
     def link(self) -> str:
         """The slowest link between two members."""
@@ -91,9 +100,30 @@ class Topology:
         return f"{ranks}{hosts}, {gpus}" + (f", {self.link}" if self.on_gpu else "")
 
 
-def describe_member(host: str, device: torch.device) -> Member:
+def _this_host() -> str:
+    """The same for processes that can pass each other descriptors: one kernel, one network.
+
+    Containers share or change the host's name, so that serves only where there is no /proc.
+    """
+    try:
+        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+        return f"{boot}/{os.readlink('/proc/self/ns/net')}"
+    except OSError:
+        return socket.gethostname()
+
+
+def _p2p_off_by() -> str:
+    meaning_off = {"NCCL_P2P_DISABLE": ("1",), "NCCL_P2P_LEVEL": ("LOC", "0")}
+    given = {name: os.environ.get(name, "").strip().upper() for name in meaning_off}
+    return " ".join(
+        f"{name}={value}" for name, value in given.items() if value in meaning_off[name]
+    )
+
+
+def describe_member(host_id: str, device: torch.device) -> Member:
+    host, host_name = host_id or _this_host(), host_id or socket.gethostname()
     if device.type != "cuda":
-        return Member(host)
+        return Member(host, host_name=host_name)
     everyone = [torch.cuda.get_device_properties(i) for i in range(torch.cuda.device_count())]
     ours = everyone[device.index]
     unreachable = [
@@ -109,6 +139,8 @@ def describe_member(host: str, device: torch.device) -> Member:
         ours.major * 10 + ours.minor,
         ours.multi_processor_count,
         no_access_to=tuple(unreachable),
+        host_name=host_name,
+        p2p_off_by=_p2p_off_by(),
         **_nvlink_facts(uuid),  # type: ignore[arg-type]
     )
 

@@ -62,6 +62,8 @@ class Kernel:
     staged: bool = False  # it uses the staging pool, and no mailboxes
     ragged: bool = False
     fixed_grid: bool = False  # ranks do not know each other's sizes, so all launch every block
+    few_blocks: int = 0  # it launches no more, and each takes the memory of several channels
+    paced: bool = False
 
     @cached_property
     def entry(self) -> str:
@@ -90,6 +92,7 @@ class Kernel:
             "kOneRow": self.tiling.one_row,
             "kRagged": self.ragged,
             "kStreamed": self.tiling.streamed,
+            "kPaced": self.paced,
             "kBounded": True,
             **{name: value for part in self.parts for name, value in part.constants},
         }

@@ -10,7 +10,7 @@ from commkit.kernels import compiler, loader, plans
 from commkit.kernels.kernel import Tiling
 from commkit.kernels.plans import Plan, Target, WindowView
 from commkit.kernels.tilings import Hardware
-from commkit.memory.workspace import Workspace, workspace_bytes
+from commkit.memory.workspace import Workspace
 
 
 def why_no_kernels(group: Group) -> str | None:
@@ -18,7 +18,9 @@ def why_no_kernels(group: Group) -> str | None:
         return cuda.NEEDS_CUDA
     if group.topology.capability < compiler.MIN_CAPABILITY:
         return f"it needs sm_80 or later, and the group has sm_{group.topology.capability}"
-    return compiler.why_no_compiler()
+    return (
+        None if group.is_described else compiler.why_no_compiler() or loader.why_cannot_load(group)
+    )
 
 
 class _Grid:
@@ -56,14 +58,19 @@ class Launcher(Resource):
     @cached_property
     def target(self) -> Target:
         group, topology = self._group, self._group.topology
-        hardware = Hardware.under(group.config, topology.sms, topology.capability)
-        return Target(group.size, hardware, workspace_bytes(group))
+        return Target.of(group.config, group.size, topology.sms, topology.capability, topology.link)
+
+    @cached_property
+    def local_target(self) -> Target:
+        """No link or workspace holds back a kernel that exchanges nothing."""
+        topology = self._group.topology
+        return Target(1, Hardware.under(self._group.config, topology.sms, topology.capability))
 
     def local(self, call: Call, protocol: str = "none") -> Runner | None:
         """The call's kernel without an exchange, or None where torch must do the work."""
         if call.dtype not in FLOATS or why_no_kernels(self._group):
             return None
-        plan = plans.plan_or_refusal(size_class(call), protocol, Target(1, self.target.hardware))
+        plan = plans.plan_or_refusal(size_class(call), protocol, self.local_target)
         return None if isinstance(plan, str) else self.runner(plan, call)
 
     def runner(self, plan: Plan, call: Call, workspace: Workspace | None = None) -> Runner:

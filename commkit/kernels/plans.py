@@ -16,16 +16,20 @@ from commkit.call import (
     ceil_div,
     size_class,
 )
+from commkit.config import Config
 from commkit.errors import UnsupportedError
 from commkit.kernels.arguments import structure_of
 from commkit.kernels.kernel import Kernel, Tiling
 from commkit.kernels.tilings import Hardware, blocks_for
 from commkit.memory.layout import Pool, lay_out
+from commkit.memory.workspace import whole_pages
 
 _NO_POOL = Pool(channels=1 << 20, slot_bytes=0, controls=0, mailboxes=0)
 # An epoch costs a fence, and more tiles to an epoch cost cache. Measured on an H100 under MPS.
 _EPOCH_BYTES = 32 << 10
 _EARLY_THREADS_PER_SM = 256  # beside more, the next kernel's waiting blocks only take up SMs
+# A few SMs fill PCIe, and more writers slow it down. A guess from published reports.
+_PCIE_BLOCKS = 16
 
 
 class Target(NamedTuple):
@@ -35,6 +39,19 @@ class Target(NamedTuple):
     hardware: Hardware
     workspace_bytes: int = 0  # none for kernels that exchange nothing
     multicast: bool = False
+    paced: bool = False  # a block sends to one peer at a time
+
+    @classmethod
+    def of(cls, config: Config, ranks: int, sms: int, capability: int, link: str) -> "Target":
+        """A launch leaves an SM's worth of room. Else two groups' kernels could each fill the GPU
+        of another rank, and wait for each other.
+        """
+        nbytes = whole_pages(config.workspace_mb)
+        hardware = Hardware.under(config, sms if link == "shared" else max(1, sms - 1), capability)
+        hardware = hardware._replace(channels=lay_out(nbytes, ranks).pools[0].channels)
+        if link == "pcie":
+            hardware = hardware._replace(sms=min(hardware.sms, _PCIE_BLOCKS), strict=True)
+        return cls(ranks, hardware, nbytes, paced=link == "pcie" and ranks > 2)
 
     @property
     def transport(self) -> Header:
@@ -138,11 +155,13 @@ def fit(largest: Call, kernel: Kernel, target: Target) -> Plan:
         raise UnsupportedError(f"a tile of {kernel.tile_bytes} bytes does not fit a channel")
     tiling, (columns, sizes) = kernel.tiling, largest.operation.extent(largest, kernel)
     rows = ceil_div(max(sizes), columns)
+    if kernel.few_blocks:
+        pool = pool.merged(kernel.few_blocks)
     most = target.hardware.most_blocks(tiling.blocks_per_sm, pool.channels)
     if tiling.cluster > 1 and rows * tiling.cluster > most:
         raise UnsupportedError("the workspace has too few channels for a cluster a row")
     tiling = replace(tiling, one_row=tiling.one_row and rows <= most)
-    kernel = replace(kernel, tiling=tiling, ragged=largest.is_ragged)
+    kernel = replace(kernel, tiling=tiling, ragged=largest.is_ragged, paced=target.paced)
     return Plan(largest.op, kernel, pool, most, target.hardware)
 
 

@@ -22,6 +22,7 @@ class Hardware(NamedTuple):
     capability: int
     strict: bool = False  # launch no more blocks than SMs, for COMMKIT_MAX_SMS
     signals_early: bool = False  # for COMMKIT_PDL=early
+    channels: int = 1 << 20  # that the workspace has for small tiles
 
     @classmethod
     def under(cls, config: Config, sms: int, capability: int) -> "Hardware":
@@ -30,6 +31,10 @@ class Hardware(NamedTuple):
 
     def most_blocks(self, per_sm: int, channels: int) -> int:
         return min(channels, self.sms * (1 if self.strict else per_sm))
+
+    def wave(self, per_sm: int) -> int:
+        """The blocks with small tiles that can run at once."""
+        return min(self.channels, self.sms * per_sm)
 
 
 def blocks_for(rows: int, most: int) -> int:
@@ -51,11 +56,11 @@ def flat_tiling(hardware: Hardware, packets: int, choices: list[int], fan: int) 
     if fan > 2 * _MAX_PACKETS:
         return Tiling(64, choices[0], blocks_per_sm=4)
     threads = 256 if fan <= 2 else 128 if fan <= 4 else 64
-    if choices[0] == 1 and packets <= hardware.sms * 2 * threads:
+    if choices[0] == 1 and packets <= hardware.wave(2) * threads:
         return Tiling(threads, 1, blocks_per_sm=2 if threads == 256 else 4, one_row=True)
     choices = [held for held in choices if held * fan <= 2 * _MAX_PACKETS]
     for held in choices:
-        if packets <= hardware.sms * 4 * 128 * held:
+        if packets <= hardware.wave(4) * 128 * held:
             return Tiling(
                 128, held, blocks_per_sm=4, streamed=held == choices[-1] > 1, one_row=True
             )
@@ -107,12 +112,18 @@ def qk_tiling(hardware: Hardware, tokens: int, pieces: int, ranks: int) -> Tilin
     def holding(at_once: int) -> Tiling:
         threads = ceil_div(pieces, held) * WARP + round_up(at_once * ranks, WARP)
         blocks_per_sm = max(1, min(8, (_MAX_THREADS if held <= 4 else 512) // threads))
-        one_row = tokens <= hardware.sms * blocks_per_sm * at_once
+        one_row = tokens <= hardware.wave(blocks_per_sm) * at_once
         return Tiling(threads, held, 1, blocks_per_sm, at_once, not one_row, one_row)
 
     at_once = 1
-    while 2 * at_once * held <= 4 and tokens > 2 * hardware.sms * at_once:
+    while 2 * at_once * held <= 4 and tokens > hardware.wave(2) * at_once:
         at_once *= 2
     # Each further wave costs a trip, which eight tokens at once spread thinner.
     tiling = holding(at_once)
     return holding(8) if not tiling.one_row and held == 1 and ranks <= WARP else tiling
+
+
+def in_switch_tiling(packets: int, blocks: int) -> Tiling:
+    """So few blocks keep a link busy only with many bytes in flight each. Not measured."""
+    choices = packet_choices()
+    return Tiling(512, next((n for n in choices if packets <= blocks * 512 * n), choices[-1]))

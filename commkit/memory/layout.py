@@ -1,7 +1,7 @@
 """Where things lie in a workspace: a header, each channel's counters, then its two slots.
 
 Most launches want many blocks with small tiles, and a few want the reverse, so channels come in
-three sizes. A fourth pool, which the staged kernels leave dirty, takes an equal share of the
+three sizes. A fourth pool, which the staged kernels leave dirty, has the rest of the
 memory. csrc/core/channel.cuh says what a channel is.
 """
 
@@ -12,7 +12,10 @@ from commkit.call import round_up
 
 HEADER_BYTES = 128
 _SLOT_BYTES = (40 << 10, 160 << 10, 640 << 10, 32 << 10)
+# Of 120 MB, these give 132 SMs three small channels each, a middle one, and three for staging.
+_SHARES = (32, 42, 20, 26)
 _PAGE = 4096
+_MOST_MERGED = 8  # so that the chunks of 16 blocks stay in the cache
 
 
 @dataclass(frozen=True)
@@ -21,6 +24,12 @@ class Pool:
     slot_bytes: int
     controls: int
     mailboxes: int
+
+    def merged(self, channels: int) -> "Pool":
+        """The same memory as fewer channels. Their slots overlap those of this pool's."""
+        channels = min(channels, self.channels)
+        slot_bytes = self.slot_bytes * min(_MOST_MERGED, self.channels // channels)
+        return Pool(channels, slot_bytes, self.controls, self.mailboxes)
 
 
 @dataclass(frozen=True)
@@ -43,8 +52,11 @@ class Layout:
 @cache
 def lay_out(nbytes: int, ranks: int) -> Layout:
     control_bytes = round_up(8 + 16 * ranks, 128)
-    share = (nbytes - HEADER_BYTES - _PAGE) // len(_SLOT_BYTES)
-    channels = [share // (2 * slot + control_bytes) for slot in _SLOT_BYTES]
+    unit = (nbytes - HEADER_BYTES - _PAGE) // sum(_SHARES)
+    channels = [
+        share * unit // (2 * slot + control_bytes)
+        for share, slot in zip(_SHARES, _SLOT_BYTES, strict=True)
+    ]
     controls, mailboxes = (
         HEADER_BYTES,
         round_up(HEADER_BYTES + sum(channels) * control_bytes, _PAGE),

@@ -30,6 +30,10 @@ from commkit.ops.plain import CONFORMANCE_SIZES, PlainOp, set_plain
 
 _SUM = ReduceOp.SUM
 _DIRECT = Header("kernels/all_reduce_direct")
+_IN_SWITCH = Header("kernels/all_reduce_in_switch")
+# SGLang found 128 / W blocks best on 8 GPUs. Larger groups keep 16, which also do the copying.
+_IN_SWITCH_BLOCKS, _FEWEST_IN_SWITCH_BLOCKS = 128, 16
+_MOST_SPARSE_ROWS = 80  # the most with which it was measured, on a shared GPU
 Detail = tuple[str, bool | None]  # the reduce op, and early_signal
 
 
@@ -81,9 +85,11 @@ class AllReduce(PlainOp):
         ranks, hardware = target.ranks, target.hardware
         if protocol == direct.DIRECT:
             return Kernel((_DIRECT,), largest.dtype, ranks, ranks, direct.tiling(8 // ranks), ranks)
+        if protocol == "in_switch":
+            return _in_switch_kernel(largest, ranks)
         choices = _packet_choices(largest, protocol, target)
         if not largest.fusion:
-            fan = {"one_shot": ranks, "two_shot": 2, "staged": 1, "in_switch": 1}[protocol]
+            fan = {"one_shot": ranks, "two_shot": 2, "staged": 1}[protocol]
             packets = ceil_div(largest.numel, largest.pack)
             return _kernel(
                 largest, protocol, target, tilings.flat_tiling(hardware, packets, choices, fan)
@@ -134,16 +140,25 @@ def _packet_choices(call: Call, protocol: str, target: Target) -> list[int]:
     """Two-shot on fewer packets than ranks leaves mailboxes unused, so it needs larger channels."""
     if protocol not in ("two_shot", "staged"):
         return tilings.packet_choices()
-    channels = lay_out(target.workspace_bytes, target.ranks).pools[1].channels
-    may_be_sparse = protocol == "two_shot" and (not call.fusion or call.rows <= channels)
+    most = min(_MOST_SPARSE_ROWS, lay_out(target.workspace_bytes, target.ranks).pools[1].channels)
+    may_be_sparse = protocol == "two_shot" and (not call.fusion or call.rows <= most)
     return tilings.packet_choices(1 if may_be_sparse else target.ranks, target.ranks)
+
+
+def _in_switch_kernel(call: Call, ranks: int) -> Kernel:
+    if call.fusion:
+        raise UnsupportedError("its few blocks would be slow to norm")
+    blocks = max(_FEWEST_IN_SWITCH_BLOCKS, _IN_SWITCH_BLOCKS // ranks)
+    tiling = tilings.in_switch_tiling(ceil_div(call.numel, call.pack), blocks)
+    boxes = tiling.packets
+    return Kernel((_IN_SWITCH,), call.dtype, ranks, 1, tiling, boxes, True, few_blocks=blocks)
 
 
 def _kernel(call: Call, protocol: str, target: Target, tiling: Tiling | None) -> Kernel:
     tiling, ranks, staged = plans.require_tiling(tiling, call), target.ranks, protocol == "staged"
     held = tiling.packets
     boxes = {"one_shot": held * ranks, "two_shot": held + round_up(held, ranks), "staged": held}
-    boxes |= {"in_switch": 2 * held, "none": 2 * held}
+    boxes |= {"none": 2 * held}
     files = (
         ["kernels/all_reduce_staged"] if staged else [f"protocol/{protocol}", "kernels/all_reduce"]
     )

@@ -151,6 +151,11 @@ class Op(ABC):
     def workload(self, tokens: int, hidden: int, dtype: torch.dtype, ranks: int) -> Case:
         """As an engine would call it on a matrix of about this size."""
 
+    def timed_case(self, tokens: int, hidden: int, ranks: int) -> Case:
+        """For calibration. Rows that may be uneven are, since that is NCCL's slower way."""
+        tokens = tokens // ranks * ranks + 1 if self.takes_uneven_rows else tokens
+        return self.workload(tokens, hidden, torch.bfloat16, ranks)
+
     def prepared(self, case: Case, ranks: int, fusions: Sequence[FusionParams]) -> list[Call]:
         """The largest calls that `prepare` covers, for a workload."""
         return [Problem(case, ranks, "meta").call]

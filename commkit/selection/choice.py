@@ -5,11 +5,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from commkit.backends import cost
-from commkit.backends.base import CommBackend
+from commkit.backends.base import BuiltIn, CommBackend
 from commkit.call import Call
 from commkit.group.group import Group
 from commkit.selection.recipes import Recipe, recipe_for
 from commkit.selection.tuning import Timings
+
+_NAMED_ONLY = "runs only when named"
 
 
 @dataclass(frozen=True)
@@ -52,9 +54,18 @@ def serve(provider: CommBackend, algorithm: str, call: Call, group: Group) -> Re
     recipe = recipe_for(provider, algorithm, call, group) if call.numel else Recipe(call)
     if isinstance(recipe, str) or not (group.config.deterministic and call.numel):
         return recipe
-    if all(provider.is_exact(part, algorithm) for part in recipe.leaves()):
+    if _is_exact(provider, algorithm, recipe):
         return recipe
     return "it adds in an order of its own, and COMMKIT_DETERMINISTIC is set"
+
+
+def is_exact(provider: CommBackend, algorithm: str, call: Call, group: Group) -> bool:
+    recipe = serve(provider, algorithm, call, group)
+    return not isinstance(recipe, str) and _is_exact(provider, algorithm, recipe)
+
+
+def _is_exact(provider: CommBackend, algorithm: str, recipe: Recipe) -> bool:
+    return all(provider.is_exact(part, algorithm) for part in recipe.leaves())
 
 
 def weigh(
@@ -76,12 +87,28 @@ def weigh(
     )
 
 
+def why_left_out(
+    provider: CommBackend, option: Option, group: Group, has_lost_one: bool
+) -> str | None:
+    """Of automatic selection. One that refuses the class may still take a smaller call in it."""
+    if not isinstance(provider, BuiltIn):
+        return _NAMED_ONLY if option.us is None else None
+    if provider.needs_peer_access and (variable := group.topology.p2p_off_by):
+        return f"{_NAMED_ONLY}, since {variable} is set"
+    if provider.must_be_measured and not option.measured:
+        return f"{_NAMED_ONLY}, or once it is measured on this host"
+    if provider.may_end_the_process:
+        return None if option.measured and not has_lost_one else _NAMED_ONLY
+    is_unknown = option.us is None and not option.refusal
+    return _NAMED_ONLY if provider.only_when_named or is_unknown else None
+
+
 def refusals(options: list[Option]) -> str:
     by_reason = {(option.backend, option.refusal): None for option in options}
     return "; ".join(f"{backend}: {refusal}" for backend, refusal in by_reason)
 
 
-def explanation(chosen: Option, options: list[Option], named_only: set[str]) -> Explanation:
+def explanation(chosen: Option, options: list[Option], left_out: Mapping[str, str]) -> Explanation:
     forced_by = chosen.forced_by
 
     def time_of(option: Option) -> str:
@@ -93,8 +120,8 @@ def explanation(chosen: Option, options: list[Option], named_only: set[str]) -> 
     for option in sorted(options, key=lambda option: option.rank):
         if option.refusal:
             reason = f"cannot: {option.refusal}"
-        elif option.us is None or option.backend in named_only:
-            reason = "runs only when named"
+        elif option.label in left_out:
+            reason = left_out[option.label]
         else:
             reason = ("not asked for" if forced_by else "no faster") + time_of(option)
         reasons.setdefault(option.label, reason)

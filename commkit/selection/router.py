@@ -15,12 +15,12 @@ from commkit.errors import ConfigError, UnsupportedError
 from commkit.group.bootstrap import by_rank
 from commkit.group.group import Group, Resource, is_capturing, refuse_during_capture
 from commkit.kernels import loader
-from commkit.selection import choice, registry, tuning
+from commkit.selection import calibration, choice, registry, tuning
 from commkit.selection.choice import Explanation, Option
 from commkit.selection.recipes import Recipe
 
 BackendLike = str | CommBackend | None
-_LINK_LIMITS = 1, 1 << 28  # no `prepare` knows the links. Beyond this size no kernel changes.
+_ANY_SIZE = 1, 1 << 28  # beyond this size no kernel changes
 _FALLBACKS = ("local", "nccl", "gloo")
 
 
@@ -59,7 +59,9 @@ class Router(Resource):
         self._providers = dict(registry.providers())
         self._ready: set[object] = set()  # providers that are set up, and tests that they passed
         self._rankings: dict[object, list[Option]] = {}  # by size class and backend argument
-        self._limits = _LINK_LIMITS if group.is_link and group.topology.on_gpu else None
+        self._limits: tuple[int, int] | None = None
+        if group.is_link:
+            self.expect_any_size()
         self._prepared: set[Call] = set()
         self._registered, self._has_lost_one = len(self._providers), False
         self._timings, error = tuning.Timings(), None
@@ -70,17 +72,23 @@ class Router(Resource):
             error = str(fault)
         own = {name: self._probe(name) for name in self._providers}
         settings = {"COMMKIT_TUNING_FILE": self._timings.digest}
-        posts = group.agree("choosing providers", settings, [own, torch.cuda.is_available()], error)
+        calibrates = calibration.is_wanted(group) and not self._timings.curves
+        cached = calibration.cached_rows(group) if calibrates and group.rank == 0 else None
+        post = [own, torch.cuda.is_available(), cached]
+        probes, have_gpus, caches = zip(
+            *group.agree("choosing providers", settings, post, error), strict=True
+        )
+        self._must_calibrate = calibrates and not caches[0]
+        if caches[0]:
+            self._timings = tuning.Timings.of(caches[0])
 
         absent = "it is not installed or registered"
-        self._providers = {
-            n: p for n, p in self._providers.items() if all(n in r for r, _ in posts)
-        }
+        self._providers = {n: p for n, p in self._providers.items() if all(n in r for r in probes)}
         self.unavailable = {
-            name: self._summary([reasons.get(name, absent) for reasons, _ in posts]) for name in own
+            name: self._summary([reasons.get(name, absent) for reasons in probes]) for name in own
         }
         # Providers named for the GPU are no mistake where only these tensors are on the CPU.
-        self._strict = group.topology.on_gpu or not any(has_gpu for _, has_gpu in posts)
+        self._strict = group.topology.on_gpu or not any(have_gpus)
         for variable in config.preferences:
             self._require_one_listed(variable)
 
@@ -104,13 +112,15 @@ class Router(Resource):
     def explain(self, call: Call, backend: BackendLike = None) -> Explanation:
         chosen, largest = self.choose(call, backend), size_class(call)
         options = [option for name in self.unavailable for option in self.options(largest, name)]
-        named_only = {option.backend for option in options if not self._may_pick(option)}
-        return choice.explanation(chosen, options, named_only)
+        left_out = {o.label: reason for o in options if (reason := self._why_left_out(o))}
+        return choice.explanation(chosen, options, left_out)
 
     def bind(self, call: Call, backend: BackendLike = None) -> Runner:
         if not call.numel:
             self._choose(call, backend)
             return _nothing
+        if self._must_calibrate and backend is None:
+            self._calibrate()
         if self._limits and backend is None and not is_capturing(self._group.device):
             self.prepare_like([call])
         chosen, recipe = self._settle(call, backend)
@@ -123,6 +133,11 @@ class Router(Resource):
         """From now on, the first call of a kind prepares all its sizes up to these a rank."""
         self._limits = rows, elements
 
+    def expect_any_size(self) -> None:
+        """For a link or a subgroup, whose sizes no `prepare` knows."""
+        if self._group.topology.on_gpu:
+            self.expect(*_ANY_SIZE)
+
     def prepare_like(self, calls: Iterable[Call]) -> None:
         assert self._limits
         if new := {
@@ -133,6 +148,8 @@ class Router(Resource):
 
     def prepare(self, calls: Iterable[Call]) -> None:
         """Sets up and loads all that these calls need, and all like them with fewer rows."""
+        if self._must_calibrate:
+            self._calibrate()
         classes = dict.fromkeys(each for call in calls for each in size_classes_up_to(call))
         routes, seen = [self._settle(call, None) for call in classes], set[object]()
 
@@ -162,9 +179,10 @@ class Router(Resource):
             with self._group.all_or_nothing():
                 self._providers[name].set_up(self._group)
 
-        return self._once(name, name, step)
+        return self.passes(name, name, step)
 
-    def _once(self, name: str, key: object, step: Callable[[], None]) -> bool:
+    def passes(self, name: str, key: object, step: Callable[[], object]) -> bool:
+        """Takes a collective step once. A provider that fails it is unavailable from then on."""
         if key not in self._ready and not self.unavailable[name]:
             refuse_during_capture(self._group.device, f"set {name} up")
             try:
@@ -181,6 +199,29 @@ class Router(Resource):
                 log.warning("%s cannot use %s: %s", self._group.name, name, error)
         return not self.unavailable[name]
 
+    def contenders(self, call: Call, most: int) -> list[Option]:
+        """The model's first few, its choice and NCCL's best. None where an override decides."""
+        if self._group.config.preference(call.op)[1][:1] not in ((), ("auto",)):
+            return []
+        largest, distinct = size_class(call), dict[object, Option]()
+        options = [option for name in self.unavailable for option in self.options(largest, name)]
+        for option in sorted(options, key=lambda option: option.rank):
+            if option.us is None or self._why_left_out(replace(option, measured=True)):
+                continue
+            provider = self._providers[option.backend]
+            if not isinstance(provider, BuiltIn) or provider.could_win(self._group):
+                distinct.setdefault((option.backend, option.us), option)  # names may share a kernel
+        found, usual = list(distinct.values()), self.choose(call)
+        nccl = [option for option in found if option.backend == "nccl"][:1]
+        return list({option.label: option for option in (*found[:most], *nccl, usual)}.values())
+
+    def _calibrate(self) -> None:
+        """Before the first automatic route or never, since routes that are in use must not move."""
+        self._must_calibrate = False
+        if not is_capturing(self._group.device):
+            self._timings = tuning.Timings.of(calibration.Calibration(self, self._group).run())
+            self._rankings.clear()
+
     def _settle(self, call: Call, backend: BackendLike) -> tuple[Option, Recipe]:
         """The route, once its provider is set up. A third party that nobody named is tested."""
         while True:
@@ -189,7 +230,7 @@ class Router(Resource):
             works = name in self._ready or self.set_up(name)
             if works and not (chosen.forced_by or isinstance(self._providers[name], BuiltIn)):
                 key = chosen.label, call.op, call.dtype
-                works = self._once(name, key, partial(self._test, chosen, call))
+                works = self.passes(name, key, partial(self._test, chosen, call))
             if works:
                 return chosen, recipe
             self._require_one_listed(self._group.config.preference(call.op)[0])
@@ -242,17 +283,18 @@ class Router(Resource):
         names = (
             _FALLBACKS if is_closed else [n for n in self.unavailable if n in registry.providers()]
         )
-        rest = [o for name in names for o in self.options(largest, name) if self._may_pick(o)]
+        rest = [
+            o for name in names for o in self.options(largest, name) if not self._why_left_out(o)
+        ]
         return ranking + ranked(rest, variable if is_closed else None)
 
-    def _may_pick(self, option: Option) -> bool:
-        """Without being named. One that refuses the class is listed for the sake of its reason."""
-        provider = self._providers.get(option.backend)
-        if isinstance(provider, BuiltIn) and not self.unavailable[option.backend]:
-            if provider.may_end_the_process:
-                return option.measured and not self._has_lost_one
-            return not provider.only_when_named and (bool(option.refusal) or option.us is not None)
-        return bool(self.unavailable[option.backend]) or option.us is not None
+    def _why_left_out(self, option: Option) -> str | None:
+        if self.unavailable[option.backend]:  # it is listed for the sake of its reason
+            return None
+        has_lost_one = self._has_lost_one
+        return choice.why_left_out(
+            self._providers[option.backend], option, self._group, has_lost_one
+        )
 
     def _admit_latecomers(self) -> None:
         """Those registered since set-up that could win a route."""

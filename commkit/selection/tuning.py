@@ -18,12 +18,21 @@ from commkit.selection.registry import as_typed
 FORMAT, VERSION = "commkit-tuning", 1
 MAX_BYTES = 16 << 20
 
-Tables = dict[str, list[dict[str, Json]]]  # by topology, rows of op, backend, bytes and us
+Rows = list[dict[str, Json]]  # of op, backend, bytes and us
+Tables = dict[str, Rows]  # by topology
 
 
 @dataclass(frozen=True)
 class Timings:
     curves: dict[tuple[str, str], list[tuple[int, float]]] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, rows: Rows) -> "Timings":
+        curves: dict[tuple[str, str], list[tuple[int, float]]] = {}
+        for row in rows:
+            key = as_typed(row["op"]), as_typed(row["backend"])
+            curves.setdefault(key, []).append((row["bytes"], float(row["us"])))
+        return cls({key: sorted(curve) for key, curve in curves.items()})
 
     @property
     def digest(self) -> str:
@@ -54,23 +63,24 @@ def load(path: Path | None, topology: Topology, labels: Sequence[str] = ()) -> T
         log.warning(
             "commkit ignores the tuning file %s for %s: it covers %s", path, topology, covered
         )
-    curves: dict[tuple[str, str], list[tuple[int, float]]] = {}
-    for row in tables.get(str(topology), ()):
-        key = as_typed(row["op"]), as_typed(row["backend"])
-        curves.setdefault(key, []).append((row["bytes"], float(row["us"])))
-    for label in sorted({label for _, label in curves} - set(labels)) if labels else ():
+    timings = Timings.of(tables.get(str(topology), []))
+    for label in sorted({label for _, label in timings.curves} - set(labels)) if labels else ():
         hint = did_you_mean(label, labels)
         log.warning("the tuning file %s has times for %s, which is unknown.%s", path, label, hint)
-    return Timings({key: sorted(curve) for key, curve in curves.items()})
+    return timings
 
 
-def store(path: Path, topology: str, rows: list[dict[str, Json]]) -> None:
+def store(path: Path, topology: str, rows: Rows) -> None:
     """Replaces these ops' rows for this topology, and keeps all else that the file holds."""
     tables = read_tables(path) if path.exists() else {}
     measured = {row["op"] for row in rows}
     tables[topology] = [
         row for row in tables.get(topology, ()) if as_typed(row["op"]) not in measured
     ] + rows
+    write_tables(path, tables)
+
+
+def write_tables(path: Path, tables: Tables) -> None:
     content = {"format": FORMAT, "version": VERSION, "topologies": tables}
     publish(path, json.dumps(content, indent=1).encode() + b"\n")
 

@@ -14,6 +14,7 @@
 //   kOneRow       each block has a single row, so the kernel has no loop
 //   kRagged       rows may start or end inside a packet
 //   kStreamed     the message is too large to stay in the cache
+//   kPaced        a block sends to one peer at a time, as PCIe needs
 //   kBounded      waits have a deadline; off only to measure what that costs
 #pragma once
 #include "core/ptx.cuh"

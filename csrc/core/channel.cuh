@@ -41,6 +41,7 @@ class Channel {
   const Team& team;
   u32 fault = kNone;  // a thread with a fault sends nothing and receives poison
   u32 to_reset = 0;  // a bit for each mailbox that is reset at the kernel's end
+  u32 turn = 0;      // if kPaced and not 0, the one peer that sends now go to
 
   DEVICE explicit Channel(const Team& team) : team(team) {}
 
@@ -66,6 +67,8 @@ class Channel {
     offset_ = team.mailboxes + slot * team.slot_bytes + thread_index() * sizeof(Packet);
   }
 
+  DEVICE bool has_begun_epoch() const { return tiles_ == 1; }
+
   // The staging pool has no sentinels. Each channel has a part for each rank, whatever the kernel.
   DEVICE Packet* stage(u32 j, u32 part, u32 box) const {
     constexpr u32 kWarpBytes = kWarp * sizeof(Packet);
@@ -75,6 +78,12 @@ class Channel {
     return reinterpret_cast<Packet*>(team.window[j] + (at + box * kBoxBytes)) + thread_index();
   }
 
+  // The channel's share of the staging pool as one part, at the same place in every window.
+  DEVICE Packet* stage_whole(char* window, u32 box) const {
+    const u32 at = team.mailboxes + block_index() * 2 * team.slot_bytes + box * kBoxBytes;
+    return reinterpret_cast<Packet*>(window + at) + thread_index();
+  }
+
   // A staged chunk has two barriers, and the second frees the parts that peers push to. A kernel
   // may leave out its last one; then the next waits here until all have ended that kernel.
   DEVICE void open_for_staging() {
@@ -82,6 +91,9 @@ class Channel {
     next_tile();
     if (sync_block_any(barriers_ % 2)) await_peers(), ++barriers_;
   }
+
+  // Until every rank has entered this epoch, and so has ended its last launch.
+  DEVICE void await_peers() { await_in_block(control()->entered, epoch_); }
 
   // A barrier over the channel's blocks that orders all their accesses.
   DEVICE void barrier() {
@@ -151,9 +163,6 @@ class Channel {
     if (!has_counted_) barriers_ = load_relaxed(control()->arrived + team.rank);
     has_counted_ = true;
   }
-
-  // Until every rank has entered this epoch, and so has ended its last launch.
-  DEVICE void await_peers() { await_in_block(control()->entered, epoch_); }
 
   DEVICE void advance() {
     await_peers();

@@ -23,9 +23,11 @@ KERNEL(Arguments args) {
     Packets x = {};
     if (is_root) tile.read(args.input, x);
     begin_tile(channel);
-    UNROLL for (int v = 0; v < kPackets; ++v) {
-      broadcast_bits(channel, v, x[v], is_root && tile.has(v));
-    }
+    in_turns(channel, [&] {
+      UNROLL for (int v = 0; v < kPackets; ++v) {
+        broadcast_bits(channel, v, x[v], is_root && tile.has(v));
+      }
+    });
     receive_bits(
         channel, x, [](int v) { return v; },
         [&](int v) { return (kHearsItself || !is_root) && tile.has(v); });

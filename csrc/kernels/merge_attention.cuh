@@ -42,6 +42,7 @@ KERNEL(Arguments args) {
     UNROLL for (int j = 1; j < kRanks; ++j) {
       send(channel, j, kRanks + own, lse[j], leads);
       send(channel, j, own, x[j], has);
+      end_turn();
     }
     Packet p[2 * kRanks];
     UNROLL for (int i = 0; i < 2 * kRanks; ++i) p[i] = i < kRanks ? x[0] : lse[0];

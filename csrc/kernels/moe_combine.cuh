@@ -47,6 +47,7 @@ KERNEL(Arguments args) {
             send(channel, j, args.team.rank * kPackets + v, x[s][v], tile.has(v));
           }
         }
+        end_turn();
       }
     }
     sum_arrivals<false>(channel, sum, [&](int v) { return tile.has(v); },

@@ -34,6 +34,7 @@ KERNEL(Arguments args) {
     channel.next_tile();
     announce(channel, token.route);
     for (int j = 1; j < kRanks; ++j) {
+      end_turn();
       if (!token.route.has(channel.rank_at(j))) continue;
       UNROLL for (int v = 0; v < kPackets; ++v) {
         send_bits(channel, j, own * kPackets + v, token.x[v], token.spot[v].bytes);

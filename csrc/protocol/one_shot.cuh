@@ -8,9 +8,11 @@ static_assert(kBoxes >= kRanks * kPackets);
 
 DEVICE void exchange(Channel& channel, const Tile& tile, Packets& x) {
   begin_tile(channel);
-  UNROLL for (int v = 0; v < kPackets; ++v) {
-    broadcast(channel, channel.team.rank * kPackets + v, x[v], tile.has(v));
-  }
+  in_turns(channel, [&] {
+    UNROLL for (int v = 0; v < kPackets; ++v) {
+      broadcast(channel, channel.team.rank * kPackets + v, x[v], tile.has(v));
+    }
+  });
   sum_arrivals<kHearsItself>(channel, x, [&](int v) { return tile.has(v); });
 }
 

@@ -19,15 +19,17 @@ DEVICE void scatter(Channel& channel, const Matrix& matrix, u32 index, Read read
     }
     if (first == 0) begin_tile(channel);
     UNROLL for (int s = 0; s < kShardsAtOnce; ++s) {
-      if (first + s < kRanks) deliver(first + s, Tile(matrix, first + s, index), x[s]);
+      if (first + s < kRanks) deliver(first + s, Tile(matrix, first + s, index), x[s]), end_turn();
     }
   }
 }
 
 DEVICE void broadcast_row(Channel& channel, u32 boxes, const Tile& tile, const Packets& x) {
-  UNROLL for (int v = 0; v < kPackets; ++v) {
-    broadcast_bits(channel, boxes + channel.team.rank * kPackets + v, x[v], tile.has(v));
-  }
+  in_turns(channel, [&] {
+    UNROLL for (int v = 0; v < kPackets; ++v) {
+      broadcast_bits(channel, boxes + channel.team.rank * kPackets + v, x[v], tile.has(v));
+    }
+  });
 }
 
 // Hands each shard's row to use(j, tile, x) with every bit kept; ours is `own`. kIsShort says

@@ -20,14 +20,18 @@ DEVICE void exchange(Channel& channel, const Tile& tile, Packets& x) {
 
   Packet sum[kOwned] = {};
   u32 box[kOwned] = {};  // that the sum goes to; 0 where we own no packet
-  UNROLL for (int v = 0; v < kPackets; ++v) {
-    const int u = v / kRanks;
-    send(channel, owner(v), channel.team.rank * kOwned + u, x[v], owner(v) && tile.has(v));
-    if (!owner(v) && tile.has(v)) sum[u] = x[v], box[u] = kSumBoxes + v;
-  }
-  if (kPackets >= kRanks || sync_warp_any(box[0])) {
+  in_turns(channel, [&] {
+    UNROLL for (int v = 0; v < kPackets; ++v) {
+      const int u = v / kRanks;
+      send(channel, owner(v), channel.team.rank * kOwned + u, x[v], owner(v) && tile.has(v));
+      if (!owner(v) && tile.has(v)) sum[u] = x[v], box[u] = kSumBoxes + v;
+    }
+  });
+  if (kPaced || kPackets >= kRanks || sync_warp_any(box[0])) {
     sum_arrivals<false>(channel, sum, [&](int u) { return box[u] != 0; });
-    UNROLL for (int u = 0; u < kOwned; ++u) broadcast(channel, box[u], sum[u], box[u] != 0);
+    in_turns(channel, [&] {
+      UNROLL for (int u = 0; u < kOwned; ++u) broadcast(channel, box[u], sum[u], box[u] != 0);
+    });
   }
 
   UNROLL for (int v = 0; v < kPackets; ++v) x[v] = tile.has(v) ? sum[v / kRanks] : Packet{};

@@ -26,7 +26,28 @@ DEVICE Packet escaped(Packet p) {
   return p;
 }
 
+// Without a PCIe switch, stores to several peers at once collapse. The whole block calls these.
+DEVICE void end_turn() {
+  if constexpr (kPaced) sync_block();
+}
+
+// If kPaced, `sends` runs once for each peer, and only its sends to that peer count.
+template <class Sends>
+DEVICE void in_turns(Channel& channel, Sends sends) {
+  if constexpr (kPaced) {
+    NO_UNROLL for (channel.turn = 1; channel.turn < kRanks; ++channel.turn) sends(), end_turn();
+    channel.turn = 0;
+  } else {
+    sends();
+  }
+}
+
+DEVICE bool has_turn(const Channel& channel, u32 j) {
+  return !kPaced || !channel.turn || channel.turn == j;
+}
+
 DEVICE void send(Channel& channel, u32 j, u32 box, Packet p, bool when = true) {
+  if (!has_turn(channel, j)) return;
   store_relaxed(channel.mailbox(channel.team.window[j], box), escaped(p), when && !channel.fault);
 }
 
@@ -86,7 +107,7 @@ DEVICE u32 escape_mask_of(Packet p) {
 
 DEVICE void send_bits(Channel& channel, u32 j, u32 box, Packet p, bool when) {
   send(channel, j, box, p, when);
-  if (RARELY(needs_escape_mask(p))) {
+  if (RARELY(needs_escape_mask(p)) && has_turn(channel, j)) {
     u32* at = escape_mask_in(channel, channel.team.window[j], box);
     store_relaxed(at, escape_mask_of(p), when && !channel.fault);
   }

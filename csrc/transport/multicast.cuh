@@ -6,10 +6,11 @@ namespace commkit {
 
 constexpr bool kHearsItself = true;
 
-// Mailboxes are emptied through their unicast address and filled through the multicast one.
+// Mailboxes are emptied through their unicast address and filled through the multicast one. All of
+// an epoch's were emptied before it began, so one fence covers its tiles.
 DEVICE void begin_tile(Channel& channel) {
   channel.next_tile();
-  fence_aliases();
+  if (channel.has_begun_epoch()) fence_aliases();
 }
 
 DEVICE void broadcast(Channel& channel, u32 box, Packet p, bool when) {

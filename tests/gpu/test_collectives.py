@@ -71,12 +71,14 @@ def on_two_hosts():
     with configured(host_id=rank() * 2 // size()):
         assert "ipc" not in commkit.available_backends()
         check([Case("all_reduce", (n,)) for n in (1, 4099, 512 * 7168)], "hierarchical", False)
+        for op in ("token_all_gather", "token_reduce_scatter"):
+            check(OPS[op].cases(size()), "hierarchical", False)
         check([Case("fused_all_reduce", (5, 7168), quant=commkit.FP8PerToken())], exact=False)
         return commkit.memory_usage()
 
 
 @pytest.mark.parametrize("ranks", [4, 8])
-def test_hierarchical_all_reduce(ranks):
+def test_hierarchical_collectives(ranks):
     with Ranks(ranks, env={"COMMKIT_TIMEOUT": "60", "NCCL_MAX_CTAS": "2"}) as pool:
         assert all(0 < used <= 128 << 20 for used in pool.run(on_two_hosts))
 

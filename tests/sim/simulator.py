@@ -35,7 +35,9 @@ class SimulationError(AssertionError):
 
 
 class Counts(ctypes.Structure):
-    _fields_ = (("sent_bytes", ctypes.c_uint64), ("trips", ctypes.c_uint64))
+    """`peer_changes` counts a block's sends to another peer with no barrier before them."""
+
+    _fields_ = [(n, ctypes.c_uint64) for n in ("sent_bytes", "trips", "peer_changes", "fences")]
 
 
 @functools.cache
@@ -84,6 +86,8 @@ class Simulator:
         seed,
         *,
         multicast=False,
+        paced=False,
+        megabytes=8,
         sms=2,
         residency=2,
         wrap_at=None,
@@ -92,9 +96,9 @@ class Simulator:
     ):
         self.ranks, self.seed, self.headers = ranks, seed, headers or csrc()
         self._settings = (ctypes.c_uint64(seed), residency, timeout)
-        nbytes = 8 << 20
+        nbytes = megabytes << 20
         layout = lay_out(nbytes, ranks)
-        self.target = plans.Target(ranks, Hardware(sms, 90), nbytes, multicast)
+        self.target = plans.Target(ranks, Hardware(sms, 90), nbytes, multicast, paced)
         self.layout = layout
         self.windows = torch.full((ranks, nbytes // 4), -1, dtype=torch.int32)
         self.windows[:, : layout.mailboxes // 4] = 0

@@ -103,7 +103,8 @@ def calls_of_other_rows(draw, ranks):
 
 def on_multicast(call):
     case, algorithm = call
-    return case, "one_shot" if algorithm == "one_shot" else "in_switch"
+    in_switch = algorithm != "one_shot" and case.op == "all_reduce"
+    return case, "in_switch" if in_switch else "one_shot"
 
 
 @pytest.mark.parametrize("multicast", [False, True])
@@ -131,6 +132,7 @@ def test_generated_sequences_equal_the_reference(ranks, multicast, pytestconfig)
     )
     def run(sequence, schedule, wrap_at, residency):
         sizes = {"residency": residency, "sms": 1 + schedule % 4}
+        sizes["paced"] = not multicast and schedule % 3 == 1
         sim = Simulator(ranks, schedule, multicast=multicast, wrap_at=wrap_at, **sizes)
         for case, algorithm in sequence:
             sim.queue(case, algorithm)
@@ -204,11 +206,11 @@ def test_lopsided_scatters_back_to_back(pytestconfig):
 
 
 @pytest.mark.parametrize(("ranks", "hidden"), [(2, 2048), (8, 1032), (16, 520)])
-@pytest.mark.parametrize("algorithm", ["one_shot", "in_switch"])
-def test_multicast(ranks, hidden, algorithm):
+@pytest.mark.parametrize(("op", "algorithm"), [(NORM, "one_shot"), ("all_reduce", "in_switch")])
+def test_multicast(ranks, hidden, op, algorithm):
     sim = Simulator(ranks, 3, multicast=True)
     for tokens in (1, 4, 15, 27, 11, 24) if ranks < 16 else (1, 4, 15):
-        sim.queue(Case(NORM, (tokens, hidden)), algorithm)
+        sim.queue(Case(op, (tokens, hidden)), algorithm)
     sim.queue(Case("all_reduce", (3001,)), algorithm)
     sim.run()
 
@@ -220,15 +222,15 @@ def test_multicast_gathers_and_fusions():
         Case("broadcast", (3, 100)),
         *with_kernels(fused_cases(4)),
     ]:
-        sim.queue(case, "in_switch")
+        sim.queue(case)
     sim.queue(Case("token_all_gather", (4, 1032), counts=(3, 0, 0, 1)))
     sim.run()
 
 
 def test_multicast_on_72_ranks():
     sim = Simulator(72, 5, multicast=True)
-    for algorithm in ("one_shot", "in_switch"):
-        sim.queue(Case(NORM, (2, 256)), algorithm)
+    sim.queue(Case(NORM, (2, 256)))
+    sim.queue(Case("all_reduce", (2, 256)), "in_switch")
     sim.queue(Case("all_gather", (2, 16)))
     sim.run()
 

@@ -25,7 +25,7 @@ constexpr int kDeadlockSweeps = 200, kDeadlockSweepsWithClock = 20000;
 
 enum Kind { kInput, kOutput, kWindow, kMulticast, kReport };
 struct Region { u64 begin, bytes; int rank; Kind kind; };
-struct Counts { u64 sent_bytes, trips; };
+struct Counts { u64 sent_bytes, trips, peer_changes, alias_fences; };
 struct Launch {
   void (*entry)(const void*);
   std::vector<char> args;
@@ -56,6 +56,8 @@ struct Block : Barrier {
   std::vector<Warp> warps;
   std::vector<Block*> cluster;
   u32 cluster_arrivals = 0;
+  int peer = -1;  // that it last sent data to, and after which barrier
+  u32 peer_since = 0;
   bool signalled = false;  // one thread's signal to the next grid counts for its block
   std::map<const void*, std::vector<char>> shared;
   std::map<u32*, Pending> pending;
@@ -239,6 +241,7 @@ u32 block_index() { return block->index; }
 u32 block_count() { return launch().blocks; }
 u64 now_ns() { return machine->clock; }
 void poll() { yield(); }
+void fence_aliases() { launch().counts->alias_fences += thread_index() == 0; }
 
 bool sync_block(bool vote) {
   const u32 parity = block->passed % 2;
@@ -313,6 +316,11 @@ void store(u32* at, const u32* words, int count, Order order) {
   const Region& region = shared_region_of(at, count);
   const bool remote = region.kind == kWindow && region.rank != block->stream->rank;
   if (remote) launch().counts->sent_bytes += 4 * count;
+  if (remote && count > 1) {
+    const bool changes = block->peer >= 0 && block->peer != region.rank;
+    launch().counts->peer_changes += changes && block->peer_since == block->passed;
+    block->peer = region.rank, block->peer_since = block->passed;
+  }
   if (order == kRelease) {  // releases this thread's stores, and all from before the barrier
     land(*block, [](const Pending& p) {
       return p.thread == thread_index() || p.barrier < block->passed;

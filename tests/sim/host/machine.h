@@ -19,6 +19,7 @@ void cluster_arrive();
 void cluster_wait();
 void wait_for_prior_grid();
 void launch_next_grid();
+void fence_aliases();  // only counted
 
 // A block's shared memory is named by the address of a tag.
 void* shared(const void* tag, u64 bytes);

@@ -31,7 +31,7 @@ inline u32 ballot(bool vote) {
   for (u32 step = 1; step < kWarp; step *= 2) mask |= shuffle_xor(mask, step);
   return mask;
 }
-inline void fence_aliases() {}
+inline void fence_aliases() { sim::fence_aliases(); }
 
 template <class T>
 T& block_shared() {

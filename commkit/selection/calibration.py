@@ -1,0 +1,179 @@
+"""A group times the routes that the model puts first, and keeps the table in the cache folder.
+
+Every decision here follows from values that all ranks have exchanged, so they measure in step.
+"""
+
+import hashlib
+import statistics
+import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import torch
+
+from commkit import _torch
+from commkit.call import OPS
+from commkit.cases import Case, Problem
+from commkit.config import log
+from commkit.errors import ConfigError, UnsupportedError
+from commkit.group.group import Group
+from commkit.kernels import loader
+from commkit.selection import registry, tuning
+from commkit.selection.choice import Option
+from commkit.version import __version__
+
+if TYPE_CHECKING:
+    from commkit.selection.router import Router
+
+# What takes most of an engine's time. The other ops follow the model.
+_OPS = "all_reduce", "fused_all_reduce", "token_all_gather", "token_reduce_scatter"
+_HIDDEN = 7168
+_TOKENS = 1, 512, 64, 8, 2048  # both ends first, in case time runs out
+_MOST_BYTES = {True: 256 << 20, False: 64 << 20}  # of all ranks' inputs, on a GPU and on the CPU
+_SECONDS = 5.0
+_CONTENDERS, _ROUNDS, _ROUND_US, _MOST_CALLS = 4, 5, 5000, 30
+_HOPELESS = 4  # one that a first look finds so many times slower than the best is not timed again
+_HOST_CYCLES = 200_000  # of the GPU, more than the host needs for a call
+
+
+def is_wanted(group: Group) -> bool:
+    mode = group.config.calibrate
+    has_real_links = group.topology.ranks_per_gpu == 1
+    wanted = mode == "on" or (mode == "auto" and has_real_links)
+    return wanted and group.size > 1 and not group.config.check
+
+
+def cache_path(group: Group) -> Path:
+    """Named for all that could change the result."""
+    gpus = sorted((member.uuid, member.sms) for member in group.topology.members)
+    software = __version__, torch.__version__, sorted(registry.labels())
+    settings = group.config.shared() | {"COMMKIT_CALIBRATE": None}
+    facts = str(group.topology), gpus, group.topology.p2p_off_by, software, settings
+    key = hashlib.sha256(repr(facts).encode()).hexdigest()[:16]
+    return group.config.cache_dir / f"calibration-{key}.json"
+
+
+def cached_rows(group: Group) -> tuning.Rows | None:
+    try:
+        return tuning.read_tables(cache_path(group)).get(str(group.topology))
+    except ConfigError:  # absent or damaged, and so measured again
+        return None
+
+
+class Calibration:
+    def __init__(self, router: "Router", group: Group) -> None:
+        self._router, self._group = router, group
+        self._rows: tuning.Rows = []
+        self._seconds, self._is_worth_keeping = 0.0, True
+
+    def run(self) -> tuning.Rows:
+        """Collective. The calls are commkit's own, so they do not put the group in use."""
+        group, was_in_use = self._group, self._group.in_use
+        group.in_use = True
+        try:
+            with _torch.without_callers_modes(), group.bootstrap.whole("calibration"):
+                for case, contenders in self._plan():
+                    if self._seconds < _SECONDS:
+                        self._measure(case, contenders)
+        finally:
+            group.in_use = was_in_use
+        log.info("%s timed %d routes in %.1f s", group.name, len(self._rows), self._seconds)
+        if self._rows and self._is_worth_keeping:
+            try:
+                tuning.write_tables(cache_path(group), {str(group.topology): self._rows})
+            except OSError as error:
+                log.info("the next start will calibrate again: %s", error)
+        return self._rows
+
+    def _plan(self) -> list[tuple[Case, list[Option]]]:
+        """What to time, with its providers set up and its kernels compiled side by side."""
+        group, router, plan = self._group, self._router, []
+        cases = [OPS[op].timed_case(n, _HIDDEN, group.size) for n in _TOKENS for op in _OPS]
+        for case in cases:
+            call = Problem(case, group.size, "meta").call
+            if call.nbytes * group.size <= _MOST_BYTES[group.topology.on_gpu]:
+                found = [
+                    o for o in router.contenders(call, _CONTENDERS) if router.set_up(o.backend)
+                ]
+                plan.append((case, call, found))
+        with loader.together(group):
+            for _, call, found in plan:
+                for option in found:
+                    if not router.unavailable[option.backend]:
+                        router.bind(call, option.label)
+        return [(case, found) for case, _, found in plan if found]
+
+    def _measure(self, case: Case, contenders: list[Option]) -> None:
+        group, start = self._group, time.monotonic()
+        try:
+            problem = group.bootstrap.vote("calibration", partial(self._problem, case))
+        except UnsupportedError as error:
+            log.warning("%s leaves %s of %s out: %s", group.name, case.op, case.shape, error)
+            self._is_worth_keeping = False
+            return
+        runs = {
+            option.label: partial(problem.run, group.rank, group, option.label)
+            for option in contenders
+            if self._is_right(problem, option)
+        }
+        times = dict(
+            zip(runs, self._slowest([self._time(run, 1) for run in runs.values()]), strict=True)
+        )
+        best = min(times.values(), default=0.0)
+        close = [label for label, us in times.items() if us < _HOPELESS * best]
+        calls = max(1, min(_MOST_CALLS, int(_ROUND_US / max(best, 1))))
+        samples = [self._time(runs[label], calls) for _ in range(_ROUNDS) for label in close]
+        *samples, seconds = self._slowest([*samples, time.monotonic() - start])
+        times |= {
+            label: statistics.median(samples[i :: len(close)]) for i, label in enumerate(close)
+        }
+        row = {"op": case.op, "bytes": problem.call.nbytes}
+        self._rows += [row | {"backend": label, "us": round(us, 3)} for label, us in times.items()]
+        self._seconds += seconds
+
+    def _problem(self, case: Case) -> Problem:
+        group = self._group
+        problem = Problem(case, group.size, group.device, any_order=True)
+        problem.expected(group.rank)  # it needs more memory than any run, and here all can back out
+        return problem
+
+    def _is_right(self, problem: Problem, option: Option) -> bool:
+        group = self._group
+        if self._router.unavailable[option.backend]:
+            return False
+        result = problem.run(group.rank, group, option.label)
+        group.wait_for_device()
+        group.require_healthy()
+        check = partial(problem.check, group.rank, result)
+        vote = partial(group.bootstrap.vote, "the check of its result", check)
+        is_right = self._router.passes(option.backend, (option.label, problem.call), vote)
+        self._is_worth_keeping &= is_right  # so that the next start finds the fault again
+        return is_right
+
+    def _slowest(self, values: list[float]) -> list[float]:
+        self._group.require_healthy()
+        by_rank = self._group.bootstrap.exchange("calibration's times", values)
+        return [max(each) for each in zip(*by_rank, strict=True)]
+
+    def _time(self, run: Callable[[], object], calls: int) -> float:
+        """Microseconds a call, after one that brings the ranks into step."""
+        if not self._group.topology.on_gpu:
+            run()
+            began = time.perf_counter()
+            for _ in range(calls):
+                run()
+            return (time.perf_counter() - began) * 1e6 / calls
+        # The host queues all calls while the GPU is held, so its own time does not count. A graph
+        # would do that too, but a capture could break what the caller's other threads are doing.
+        with torch.cuda.device(self._group.device):
+            start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+            _torch.hold_stream((calls + 1) * _HOST_CYCLES)
+            run()
+            start.record()
+            for _ in range(calls):
+                run()
+            end.record()
+            end.synchronize()
+        return start.elapsed_time(end) * 1e3 / calls
