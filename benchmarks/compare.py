@@ -8,20 +8,23 @@ best counts. One that is missing, unsupported, wrong or hangs has no time.
 
 import argparse
 import ctypes
-import dataclasses
 import functools
 import importlib.metadata
 import itertools
 import json
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from libraries import BUILDERS, Cell, Variant, starves_on_one_gpu, variants
+from experts import RoundTrip
+from libraries import BUILDERS, ROUND_TRIP_BUILDERS
 from report import print_report
+from variants import DECODING, ROUND_TRIPS, Cell, Variant, starves_on_one_gpu, variants
 
 import commkit
+from commkit import call
 from commkit.cases import Case, Problem
 from commkit.cli.timing import time_graph
 from commkit.cli.world import world_group
@@ -32,6 +35,10 @@ MAIN_OPS = ("all_reduce", "all_reduce_rmsnorm")
 OPS = (
     *MAIN_OPS,
     "moe_rmsnorm",
+    "moe_finalize_rmsnorm",
+    "sandwich_norm",
+    *ROUND_TRIPS,
+    *DECODING,
     "qk_norm",
     "all_gather",
     "token_all_gather",
@@ -41,6 +48,8 @@ OPS = (
     "broadcast",
     "send",
 )
+LIBRARIES = list(BUILDERS | ROUND_TRIP_BUILDERS)
+VOCABULARY = 128_256
 HANG_SECONDS = 8.0
 COMPILE_SECONDS = 900.0
 
@@ -62,9 +71,15 @@ def case_of(cell: Cell) -> Case:
         return Case(
             "fused_parallel_qknorm", (cell.tokens, 8192 // cell.ranks), dtype, widths=widths
         )
-    if cell.op.endswith("rmsnorm"):
-        moe = commkit.MoeReduce if cell.op == "moe_rmsnorm" else None
-        return Case("fused_all_reduce", shape, dtype, moe=moe, experts=8)
+    if cell.op.endswith("norm"):
+        moe = {"moe_rmsnorm": commkit.MoeReduce, "moe_finalize_rmsnorm": commkit.MoeFinalize}
+        sandwich = cell.op == "sandwich_norm"
+        return Case(
+            "fused_all_reduce", shape, dtype, moe=moe.get(cell.op), experts=8, sandwich=sandwich
+        )
+    if cell.op in DECODING:
+        width = VOCABULARY if cell.op == "sharded_argmax" else cell.hidden
+        return call.OPS[cell.op].workload(cell.tokens, width, dtype, cell.ranks)
     if cell.op == "all_gather":
         return Case(cell.op, (cell.tokens, cell.hidden // cell.ranks), dtype)
     if cell.op == "uneven_all_to_all":
@@ -73,28 +88,52 @@ def case_of(cell: Cell) -> Case:
 
 
 @functools.lru_cache(maxsize=1)
-def problem_of(cell: Cell) -> Problem:
-    problem = Problem(case_of(cell), cell.ranks, "cuda")
+def problem_of(cell: Cell, device: str) -> Problem:
+    problem = Problem(case_of(cell), cell.ranks, device)
     problem.in_place = True
+    if cell.op == "sharded_argmax":
+        problem.params = [start - problem.params[0] for start in problem.params]
+    if cell.op == "moe_finalize_rmsnorm":  # SGLang's has no scale
+        problem.params = [replace(p, moe=replace(p.moe, routed_scale=1.0)) for p in problem.params]
+    return problem
+
+
+def fresh_problem(cell: Cell, device: str) -> Problem:
+    problem = problem_of(cell, device)
+    problem.refresh()
+    if not problem.op.adds or cell.op == "merge_attention":  # its inputs are any bits
+        for x in problem.inputs:
+            x.nan_to_num_(0, 0, 0)
+    if cell.op == "merge_attention":  # every rank has context
+        for lse in problem.params:
+            lse.nan_to_num_(neginf=0)
     return problem
 
 
 def prepare(library: str, variant: Variant, cell: Cell) -> str | None:
     """Set-up and compilation, which may take long. Says why if the library is missing."""
-    problem = problem_of(cell)
-    problem.refresh()
-    if not problem.op.adds:  # its inputs are any bits
-        for x in problem.inputs:
-            x.nan_to_num_(0, 0, 0)
+    problem: Problem | RoundTrip
     try:
-        _prepared["run"] = BUILDERS[library](variant, cell, problem, dist.get_rank())
+        if cell.op in ROUND_TRIPS:
+            problem = RoundTrip(cell.tokens, cell.hidden, cell.dtype, cell.op.endswith("skewed"))
+            _prepared["run"] = ROUND_TRIP_BUILDERS[library](variant, problem)
+        else:
+            problem = fresh_problem(cell, "cuda")
+            _prepared["run"] = BUILDERS[library](variant, cell, problem, dist.get_rank())
     except ImportError as error:
         return f"missing: {error}"
     _prepared["expected"] = problem.expected(dist.get_rank())
-    if library.startswith("commkit") or library == "nccl":  # these set up in their first call
+    if library.startswith(("commkit", "nccl", "sglang push")):  # these set up in their first call
         _prepared["first"] = _prepared["run"]()
     torch.cuda.synchronize()
     return None
+
+
+def main_result(result: Any) -> torch.Tensor:
+    """The norm of a fusion, the indices of an argmax, and the output of attention."""
+    if isinstance(result, tuple):
+        return result[not result[1].is_floating_point()]
+    return result.norm if isinstance(result, commkit.FusedOutput) else result
 
 
 def measure() -> dict[str, Any]:
@@ -102,10 +141,7 @@ def measure() -> dict[str, Any]:
         first = _prepared.pop("first") if "first" in _prepared else _prepared["run"]()
     except NotImplementedError as error:  # torch's symmetric memory has no fp16
         return {"us": None, "note": f"unsupported: {error}"}
-    got, expected = (
-        (x.norm if isinstance(x, commkit.FusedOutput) else x).double()
-        for x in (first, _prepared["expected"])
-    )
+    got, expected = (main_result(x).double() for x in (first, _prepared["expected"]))
     # Some peers round after every addition, so all get one tolerance; commkit's tests are exact.
     wrong = torch.tensor(float(not (got - expected).norm() <= 0.02 * expected.norm()))
     dist.all_reduce(wrong)
@@ -113,13 +149,16 @@ def measure() -> dict[str, Any]:
         return {"us": None, "note": "wrong result"}
     timing = time_graph(_prepared["run"])
     commkit.synchronize()
-    return {name: round(us, 3) for name, us in dataclasses.asdict(timing).items()}
+    return {name: round(us, 3) for name, us in asdict(timing).items()}
 
 
 def automatic_choice(cell: Cell) -> str:
     if cell.op == "send":
         return "a link"
-    return router_of(world_group()).choose(problem_of(cell).call).label
+    if cell.op in ROUND_TRIPS:
+        route = commkit.explain("moe_dispatch", (cell.tokens, cell.hidden), cell.dtype)
+        return f"{route.backend}:{route.algorithm}"
+    return router_of(world_group()).choose(problem_of(cell, "cuda").call).label
 
 
 def describe() -> dict[str, str]:
@@ -180,7 +219,7 @@ def main() -> None:
     parser.add_argument("--tokens", nargs="+", type=int, default=[1, 8, 32, 128, 512, 2048])
     parser.add_argument("--hidden", nargs="+", type=int, default=[7168])
     parser.add_argument("--dtype", choices=("bfloat16", "float16"), default="bfloat16")
-    parser.add_argument("--libraries", nargs="+", choices=BUILDERS, default=list(BUILDERS))
+    parser.add_argument("--libraries", nargs="+", choices=LIBRARIES, default=LIBRARIES)
     parser.add_argument(
         "--try-all", action="store_true", help="also variants that hang on a shared GPU"
     )

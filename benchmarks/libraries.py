@@ -1,91 +1,25 @@
 """Each library's ways to run each op. All of this runs inside the ranks."""
 
+import ctypes
 import functools
-import itertools
 import os
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 from unittest import mock
 
+import experts
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from variants import Cell, Variant
 
 import commkit
-from commkit import MoeReduce
+from commkit import MoeReduce, cuda
 from commkit.cases import Problem
 from commkit.ops.qk_norm import q_and_k
 
 MAX_MESSAGE_BYTES = 2048 * 8192 * 2
 Run = Callable[[], Any]  # returns the sum, the norm, or the qkv tensor
-
-
-@dataclass(frozen=True)
-class Cell:
-    op: str
-    ranks: int
-    tokens: int
-    hidden: int
-    dtype: torch.dtype
-    shared_gpu: bool
-
-
-@dataclass(frozen=True)
-class Variant:
-    algorithm: str
-    pdl: bool = False
-    grid: float = 1.0  # the share of the library's usual blocks
-
-    def __str__(self) -> str:
-        return self.algorithm + " pdl" * self.pdl + f" grid x{self.grid}" * (self.grid != 1)
-
-
-def _all(algorithms: tuple[str, ...], grids: tuple[float, ...] = (1.0,)) -> list[Variant]:
-    return [Variant(*each) for each in itertools.product(algorithms, (False, True), grids)]
-
-
-def variants(library: str, cell: Cell) -> list[Variant]:
-    op, norms = cell.op, ("all_reduce", "all_reduce_rmsnorm")
-    if library == "commkit" or (library == "commkit, early" and op in (*norms, "qk_norm")):
-        return [Variant("auto", True)]
-    if library == "commkit, named":
-        names = ["ipc:one_shot"]
-        names += ["ipc:two_shot"] * (op in (*norms, "moe_rmsnorm"))
-        names += ["ipc:staged"] * (op in (*norms, "moe_rmsnorm", "all_to_all_single"))
-        names += ["triton_rsag"] * (op in ("all_reduce", "all_gather") or op.startswith("token_"))
-        return [Variant(name, True) for name in names]
-    if library == "commkit.empty" and op == "all_reduce":
-        return [Variant("auto", True)]
-    if library == "flashinfer" and op in (*norms, "moe_rmsnorm"):
-        return _all(("one_shot", "two_shot")[: 1 + (cell.tokens > cell.ranks and op in norms)])
-    if library == "sglang" and op in norms:
-        pull = ("1shot_pull", "2shot_pull") if op == "all_reduce" else ()
-        return _all(("1shot_push", "2shot_push", *pull), (1.0, 0.75))
-    if library == "sglang" and op == "qk_norm":
-        return _all(("qk_norm",), (1.0, 0.5))
-    if library == "torch" and op == "all_reduce":
-        return [Variant("one_shot"), Variant("two_shot")]
-    if library == "nccl" and op not in ("all_reduce_rmsnorm", "moe_rmsnorm", "qk_norm"):
-        return [Variant("default")]
-    return []
-
-
-def starves_on_one_gpu(library: str, variant: Variant, cell: Cell) -> bool:
-    """Kernels that need all their blocks resident, which an MPS share does not promise."""
-    two_shot = variant.algorithm.startswith(("2shot", "two_shot"))
-    if not cell.shared_gpu or library not in ("sglang", "flashinfer"):
-        return False
-    if two_shot and variant.pdl and cell.ranks == 8:
-        return True
-    if library == "flashinfer" and variant.pdl and cell.ranks == 8 and cell.op == "all_reduce":
-        return cell.tokens >= 8
-    if library == "sglang" and two_shot and cell.ranks == 4 and variant.grid == 1:
-        return True
-    if variant == Variant("2shot_push", grid=0.75) and cell.op == "all_reduce":
-        return cell.ranks == 8 and cell.tokens >= 512
-    one_shot_norm = variant.algorithm == "1shot_push" and cell.op == "all_reduce_rmsnorm"
-    return one_shot_norm and cell.tokens >= {2: 128, 4: 32}.get(cell.ranks, 8)
 
 
 @functools.cache
@@ -112,11 +46,31 @@ def _direct_buffers() -> list[Tensor]:
     return [commkit.empty((MAX_MESSAGE_BYTES,), torch.uint8) for _ in range(2)]
 
 
+def _like(x: Tensor, buffer: Tensor) -> Tensor:
+    return buffer[: x.nbytes].view(x.dtype).view(x.shape)
+
+
 def _commkit_direct(variant: Variant, cell: Cell, problem: Problem, rank: int) -> Run:
-    given = problem.inputs[rank]
-    x, out = (b[: given.nbytes].view(given.dtype).view(given.shape) for b in _direct_buffers())
-    x.copy_(given)
-    return lambda: commkit.all_reduce(x, out=out)
+    first, second = _direct_buffers()
+    x = _like(problem.inputs[rank], first).copy_(problem.inputs[rank])
+    out = _like(problem.expected(rank), second)
+    if cell.op == "all_reduce":
+        return lambda: commkit.all_reduce(x, out=out)
+    if cell.op == "token_all_gather":  # in place, as NCCL's in a window
+        x = out.split(list(problem.counts))[rank].copy_(x)
+    return lambda: getattr(commkit, cell.op)(x, None, problem.counts, out=out)
+
+
+def _gather_and_torch(variant: Variant, cell: Cell, problem: Problem, rank: int) -> Run:
+    x = problem.inputs[rank]
+    if cell.op == "sharded_argmax":
+        return lambda: commkit.all_gather(x).argmax(1)
+
+    def merge() -> Tensor:
+        outputs, lse = (commkit.all_gather(t[None], dim=0) for t in (x, problem.params[rank]))
+        return (lse.softmax(0)[..., None] * outputs).sum(0).to(x.dtype)
+
+    return merge
 
 
 @functools.cache
@@ -210,6 +164,45 @@ def _sglang(variant: Variant, cell: Cell, problem: Problem, rank: int) -> Run:
 
 
 @functools.cache
+def _sglang_push_modules(pdl: bool) -> Callable[..., Any]:
+    from sglang.kernels.ops.communication.fused_all_reduce import push
+
+    return functools.cache(getattr(push._module, "__wrapped__", push._module))
+
+
+def _sglang_push(variant: Variant, cell: Cell, problem: Problem, rank: int) -> Run:
+    from sglang.kernels.ops.communication.fused_all_reduce import push
+
+    x, p = problem.inputs[rank], problem.params[rank]
+    comm, _ = _sglang_communicator(
+        torch.cuda.get_device_properties().multi_processor_count, MAX_MESSAGE_BYTES
+    )
+    shots, _, cluster = variant.algorithm.split()
+    shape = dict[str, Any](cluster_size=int(cluster))
+    both = shape | {"two_shot": shots == "2shot", "residual_out": torch.empty_like(x)}
+    norm = p.residual, p.norm_weight, p.eps
+    # It keeps one module whatever the dependent launch, so each setting gets a cache of its own.
+    patches = {
+        "_module": _sglang_push_modules(variant.pdl),
+        "is_arch_support_pdl": lambda: variant.pdl,
+    }
+
+    @mock.patch.multiple(push, **patches)
+    def run() -> Tensor:
+        if cell.op == "sandwich_norm":
+            weights = p.inner_norm_weight, p.norm_weight
+            return push.all_reduce_sandwich_norm(
+                comm, x, p.residual, *weights, p.eps, (1, 1), **shape
+            )[1]
+        if not p.moe:
+            return push.all_reduce_residual_norm(comm, x, *norm, **both)[0]
+        rows = p.moe.expert_rows, p.moe.indices.view(-1), p.moe.weights
+        return push.moe_finalize_all_reduce_residual_norm(comm, *rows, x, *norm, **both)[0]
+
+    return run
+
+
+@functools.cache
 def _torch_buffer() -> Tensor:
     _symmetric(MAX_MESSAGE_BYTES)
     return _symmetric_memory[-1][0]  # type: ignore[index]
@@ -217,7 +210,7 @@ def _torch_buffer() -> Tensor:
 
 def _torch(variant: Variant, cell: Cell, problem: Problem, rank: int) -> Run:
     x, ops, name = problem.inputs[rank], torch.ops.symm_mem, dist.group.WORLD.group_name
-    buffer, out = _torch_buffer()[: x.nbytes].view(x.dtype).view(x.shape), torch.empty_like(x)
+    buffer, out = _like(x, _torch_buffer()), torch.empty_like(x)
     if variant.algorithm == "one_shot":
         return lambda: ops.one_shot_all_reduce_copy_out(buffer, x, "sum", name, out)
     return lambda: ops.two_shot_all_reduce_out(buffer.copy_(x), "sum", name, out)
@@ -259,13 +252,51 @@ def _nccl(variant: Variant, cell: Cell, problem: Problem, rank: int) -> Run:
     return lambda: (function(out, x, group=group), out)[1]
 
 
+@functools.cache
+def _nccl_window() -> Tensor:
+    """torch's allocator for these needs multicast, so this calls NCCL itself."""
+    library, device = ctypes.CDLL("libnccl.so.2"), torch.device("cuda", torch.cuda.current_device())
+    dist.all_reduce(torch.ones(1, device=device), group=nccl_group())
+    comm = ctypes.c_void_p(nccl_group()._get_backend(device)._comm_ptr())
+    memory, window, size = ctypes.c_void_p(), ctypes.c_void_p(), ctypes.c_size_t(MAX_MESSAGE_BYTES)
+    if status := library.ncclMemAlloc(ctypes.byref(memory), size) or library.ncclCommWindowRegister(
+        comm, memory, size, ctypes.byref(window), 1
+    ):
+        raise RuntimeError(f"NCCL could not register a window: status {status}")
+    return cuda.as_tensor(memory.value or 0, MAX_MESSAGE_BYTES, device)
+
+
+def _nccl_in_window(variant: Variant, cell: Cell, problem: Problem, rank: int) -> Run:
+    """All in place."""
+    x, group = problem.inputs[rank], nccl_group()
+    whole = _like(problem.expected(rank) if cell.op == "token_all_gather" else x, _nccl_window())
+    if cell.op == "all_reduce":
+        whole.copy_(x)
+        return lambda: (dist.all_reduce(whole, group=group), whole)[1]
+    own = whole.chunk(cell.ranks)[rank]
+    if cell.op == "token_all_gather":
+        own.copy_(x)
+        return lambda: (dist.all_gather_into_tensor(whole, own, group), whole)[1]
+    whole.copy_(x)
+    return lambda: (dist.reduce_scatter_tensor(own, whole, group=group), own)[1]
+
+
+ROUND_TRIP_BUILDERS: dict[str, Callable[[Variant, experts.RoundTrip], Run]] = {
+    "commkit": lambda variant, trip: experts.on_commkit(trip, is_direct=False),
+    "commkit.empty": lambda variant, trip: experts.on_commkit(trip, is_direct=True),
+    "commkit gather + scatter": lambda variant, trip: experts.by_gather_and_scatter(trip),
+    "flashinfer": lambda variant, trip: experts.on_flashinfer(trip, variant.algorithm, variant.pdl),
+}
 BUILDERS = {
     "commkit": _commkit,
     "commkit, early": _commkit_early,
     "commkit, named": _commkit,
     "commkit.empty": _commkit_direct,
+    "commkit gather + torch": _gather_and_torch,
     "sglang": _sglang,
+    "sglang push": _sglang_push,
     "flashinfer": _flashinfer,
     "torch": _torch,
     "nccl": _nccl,
+    "nccl window": _nccl_in_window,
 }

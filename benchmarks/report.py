@@ -13,7 +13,7 @@ from typing import Any
 
 Row = dict[str, Any]
 Cell = dict[str, Row]  # by library
-PEERS = ("sglang", "flashinfer", "torch", "nccl")
+PEERS = ("sglang", "flashinfer", "torch", "nccl", "sglang push", "nccl window")
 
 
 def by_cell(rows: list[Row]) -> dict[tuple[str, int, str], dict[tuple[int, int], Cell]]:
@@ -28,11 +28,29 @@ def time_of(cell: Cell, library: str) -> float | None:
     return cell.get(library, {}).get("us")
 
 
+def is_on_registered_memory(peer: Row) -> bool:
+    return peer["library"] == "nccl window" or peer["op"].startswith("moe_round_trip")
+
+
 def speed_up(cell: Cell, library: str = "commkit") -> float | None:
-    """Against the fastest peer that ran."""
-    peers = [us for name in PEERS if (us := time_of(cell, name))]
-    ours = time_of(cell, library)
-    return min(peers) / ours if peers and ours else None
+    """The least over the peers that ran. One on memory of its own meets tensors from `empty`."""
+    ratios = [
+        us / ours
+        for peer in PEERS
+        if (us := time_of(cell, peer))
+        and (
+            ours := time_of(
+                cell, "commkit.empty" if is_on_registered_memory(cell[peer]) else library
+            )
+        )
+    ]
+    return min(ratios) if ratios and time_of(cell, library) else None
+
+
+def over_composition(cell: Cell) -> float | None:
+    composed = time_of(cell, "commkit gather + scatter") or time_of(cell, "commkit gather + torch")
+    ours = time_of(cell, "commkit")
+    return composed / ours if composed and ours else None
 
 
 def cost_of_choosing(cell: Cell) -> float | None:
@@ -50,6 +68,7 @@ def triton_over_ipc(cell: Cell) -> float | None:
 RATIOS: dict[str, Callable[[Cell], float | None]] = {
     "Speed-up over the fastest peer": speed_up,
     "The same with an early signal": lambda cell: speed_up(cell, "commkit, early"),
+    "Speed-up over commkit's plain ops": over_composition,
     "The automatic choice over commkit's best": cost_of_choosing,
     "triton_rsag over the automatic choice": triton_over_ipc,
 }

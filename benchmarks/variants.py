@@ -1,0 +1,94 @@
+"""What each library can be asked to run for a cell of the comparison."""
+
+import itertools
+from dataclasses import dataclass
+
+import torch
+
+ROUND_TRIPS = "moe_round_trip", "moe_round_trip_skewed"
+NORMS = "all_reduce_rmsnorm", "moe_rmsnorm", "moe_finalize_rmsnorm", "sandwich_norm"
+DECODING = "merge_attention", "sharded_argmax"
+DIRECT = "all_reduce", "token_all_gather", "token_reduce_scatter"
+
+
+@dataclass(frozen=True)
+class Cell:
+    op: str
+    ranks: int
+    tokens: int
+    hidden: int
+    dtype: torch.dtype
+    shared_gpu: bool
+
+
+@dataclass(frozen=True)
+class Variant:
+    algorithm: str
+    pdl: bool = False
+    grid: float = 1.0  # the share of the library's usual blocks
+
+    def __str__(self) -> str:
+        return self.algorithm + " pdl" * self.pdl + f" grid x{self.grid}" * (self.grid != 1)
+
+
+def _all(algorithms: tuple[str, ...], grids: tuple[float, ...] = (1.0,)) -> list[Variant]:
+    return [Variant(*each) for each in itertools.product(algorithms, (False, True), grids)]
+
+
+def variants(library: str, cell: Cell) -> list[Variant]:
+    op, norms = cell.op, ("all_reduce", "all_reduce_rmsnorm")
+    if library == "commkit" or (library == "commkit, early" and op in (*norms, "qk_norm")):
+        return [Variant("auto", True)]
+    if op in ROUND_TRIPS:
+        if library == "flashinfer":
+            return _all(("fence", "fence in_place", "sentinel", "sentinel in_place"))
+        return [Variant("auto", True)] * (library in ("commkit.empty", "commkit gather + scatter"))
+    if op in DECODING:
+        return [Variant("auto", True)] * (library == "commkit gather + torch")
+    if library == "sglang push" and op in NORMS and op != "moe_rmsnorm":
+        # A row is spread over a cluster in whole warps, of at most 1,024 threads a block.
+        clusters = [n for n in range(1, 9) if not cell.hidden % (256 * n)]
+        shots = ("1shot",) if op == "sandwich_norm" else ("1shot", "2shot")
+        sizes = dict.fromkeys(clusters[:1] + clusters[-1:])
+        return _all(tuple(f"{shot} cluster {size}" for shot in shots for size in sizes))
+    if library == "nccl window" and op in DIRECT:
+        return [Variant("default")]
+    if library == "commkit, named":
+        names = ["ipc:one_shot"]
+        names += ["ipc:two_shot"] * (op in ("all_reduce", *NORMS))
+        names += ["ipc:staged"] * (op in ("all_reduce", *NORMS, "all_to_all_single"))
+        names += ["triton_rsag"] * (op in ("all_reduce", "all_gather") or op.startswith("token_"))
+        return [Variant(name, True) for name in names]
+    if library == "commkit.empty" and op in DIRECT:
+        return [Variant("auto", True)]
+    if library == "flashinfer" and op in (*norms, "moe_rmsnorm"):
+        return _all(("one_shot", "two_shot")[: 1 + (cell.tokens > cell.ranks and op in norms)])
+    if library == "sglang" and op in norms:
+        pull = ("1shot_pull", "2shot_pull") if op == "all_reduce" else ()
+        return _all(("1shot_push", "2shot_push", *pull), (1.0, 0.75))
+    if library == "sglang" and op == "qk_norm":
+        return _all(("qk_norm",), (1.0, 0.5))
+    if library == "torch" and op == "all_reduce":
+        return [Variant("one_shot"), Variant("two_shot")]
+    if library == "nccl" and op not in (*NORMS, "qk_norm"):
+        return [Variant("default")]
+    return []
+
+
+def starves_on_one_gpu(library: str, variant: Variant, cell: Cell) -> bool:
+    """Kernels that need all their blocks resident, which an MPS share does not promise."""
+    two_shot = variant.algorithm.startswith(("2shot", "two_shot"))
+    if cell.shared_gpu and library == "sglang push":
+        return cell.ranks == 8 and not variant.algorithm.endswith("cluster 1")
+    if not cell.shared_gpu or library not in ("sglang", "flashinfer"):
+        return False
+    if two_shot and variant.pdl and cell.ranks == 8:
+        return True
+    if library == "flashinfer" and variant.pdl and cell.ranks == 8 and cell.op == "all_reduce":
+        return cell.tokens >= 8
+    if library == "sglang" and two_shot and cell.ranks == 4 and variant.grid == 1:
+        return True
+    if variant == Variant("2shot_push", grid=0.75) and cell.op == "all_reduce":
+        return cell.ranks == 8 and cell.tokens >= 512
+    one_shot_norm = variant.algorithm == "1shot_push" and cell.op == "all_reduce_rmsnorm"
+    return one_shot_norm and cell.tokens >= {2: 128, 4: 32}.get(cell.ranks, 8)
