@@ -32,3 +32,9 @@ def test_routes_follow_what_tune_measured(tmp_path, monkeypatch, capsys):
         measured = sorted((r["bytes"], r["us"], r["backend"]) for r in rows if r["op"] == op)
         fastest = [backend for *cell, backend in measured if tuple(cell) == measured[0][:2]]
         assert routes[op]["1"] in fastest, op
+
+
+def test_qualify(tmp_path):
+    path = tmp_path / "report.json"
+    assert main(["doctor", "--ranks", "2", "--qualify", "--json", str(path)]) == 0
+    assert json.loads(path.read_text())["qualification"]["ipc"]["verdict"] == "pass"
