@@ -68,19 +68,32 @@ inline bool reduce_scatter(Exchange& all, const Arithmetic& math, const char* x,
   return true;
 }
 
-// Of at most a slot. `out` may be `x`.
+// Each rank sums one shard, and returns the sum over the terms that it was sent. A cache line then
+// has one holder at a time. Between an EPYC's core complexes, a gather took five times as long.
+inline bool two_shot(Exchange& all, const Arithmetic& math, const char* x, char* out, u64 bytes) {
+  u64 sizes[kMaxRanks];
+  const u64 each = ((bytes + all.size - 1) / all.size + 63) / 64 * 64, part = part_bytes(all);
+  for (u64 rank = 0; rank < all.size; ++rank) {
+    sizes[rank] = std::min(each, bytes - std::min(bytes, rank * each));
+  }
+  const Shards shards(sizes, all.size);
+  const u64 own = shards.begin[all.rank];
+  const char* sums = all.outbox();
+  if (!reduce_scatter(all, math, x, out + own, shards)) return false;
+  for (u64 peer = 0; peer < all.size; ++peer) {
+    if (peer != all.rank) copy(all.inbox(peer), all.rank * part, out, own, sizes[all.rank]);
+  }
+  if (!all.trade()) return false;
+  for (u64 peer = 0; peer < all.size; ++peer) {
+    if (peer != all.rank) copy(out, shards.begin[peer], sums, peer * part, sizes[peer]);
+  }
+  return true;
+}
+
+// Of at most a part for each rank. `out` may be `x`.
 inline bool reduce_chunk(Exchange& all, const Arithmetic& math, const char* x, char* out,
                          u64 bytes) {
-  if (bytes * (all.size - 1) > kOneShotBytes) {
-    u64 sizes[kMaxRanks];
-    const u64 each = ((bytes + all.size - 1) / all.size + 63) / 64 * 64;
-    for (u64 rank = 0; rank < all.size; ++rank) {
-      sizes[rank] = std::min(each, bytes - std::min(bytes, rank * each));
-    }
-    const Shards shards(sizes, all.size);
-    char* own = out + shards.begin[all.rank];
-    return reduce_scatter(all, math, x, own, shards) && all_gather(all, own, out, shards);
-  }
+  if (bytes * (all.size - 1) > kOneShotBytes) return two_shot(all, math, x, out, bytes);
   copy(all.outbox(), 0, x, 0, bytes);
   if (!all.trade()) return false;
   const char* terms[kMaxRanks];

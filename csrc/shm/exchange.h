@@ -1,8 +1,8 @@
 // Ranks of one host that take turns through shared memory.
 //
 // Each rank has two slots, used by alternate epochs. In an epoch a rank fills its slot, publishes
-// it, and waits until all have published. Publishing epoch e guarantees that the rank has read all
-// slots of e - 1, so a rank that has passed e may overwrite its slot of e - 1.
+// it, and waits until all have published. Publishing epoch e guarantees that the rank has done
+// with all slots of e - 1, so a rank that has passed e may read or overwrite its slot of e - 1.
 #pragma once
 #include <fcntl.h>
 #include <linux/futex.h>
@@ -75,8 +75,8 @@ class Exchange {
 
   char* outbox() const { return slot(rank, epoch_ + 1); }
 
-  // Valid from one `trade` to the next.
-  const char* inbox(u64 from) const { return slot(from, epoch_); }
+  // Valid from one `trade` to the next. A rank may write over what is meant for it alone.
+  char* inbox(u64 from) const { return slot(from, epoch_); }
   u64 longest(u64 of) const { return control(of).longest[epoch_ % 2]; }
 
   // Publishes the outbox and waits for all others. If this fails, `status` says why. After a
