@@ -54,7 +54,7 @@ def deadline_cost(plan: Plan, call: Call, x: Tensor, group: Group) -> str:
         *parts, own = plan.kernel.parts
         own = Header(own.path, (("kBounded", is_bounded), ("kCopy", copy)))
         kernel = replace(plan.kernel, parts=(*parts, own))
-        run = launcher_of(group).runner(replace(plan, kernel=kernel), call, workspace)
+        run = launcher_of(group).binder(replace(plan, kernel=kernel), workspace)(call)
         runs[str(copy)] = partial(run, x, out)
     medians = [statistics.median(rounds) for rounds in time_in_turns(runs, ROUNDS).values()]
     bounded, unbounded, control = medians[0::3], medians[1::3], medians[2::3]

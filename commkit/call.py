@@ -18,6 +18,7 @@ OPS: dict[str, "Op"] = {}  # by the name of the public function; each Op adds it
 Shape = tuple[int, ...]
 # Takes the op's operands, contiguous and 16-byte aligned, and fills the outputs among them.
 Runner = Callable[..., object]
+Binder = Callable[["Call"], Runner]  # for each call of one size class
 
 
 class Place(NamedTuple):
@@ -141,35 +142,38 @@ def round_up(a: int, b: int) -> int:
 
 def _class_of(size: int) -> int:
     """Rounds up to three significant bits: four classes for each doubling."""
-    return round_up(size, 1 << max(0, size.bit_length() - 3))
+    shift = max(0, size.bit_length() - 3)
+    return -(-size >> shift) << shift
 
 
 def _length(call: Call, rows: int) -> int:
     """In rows if the op needs them, and otherwise in packets."""
-    return rows if OPS[call.op].needs_rows else ceil_div(rows * call.columns, call.pack)
+    if OPS[call.op].needs_rows:
+        return rows
+    return ceil_div(rows * call.columns * call.dtype.itemsize, PACKET_BYTES)
 
 
 def _largest(call: Call, length: int, owners: int, ragged: bool) -> Call:
     """The call in which `owners` ranks have shards of `length`, and the others none."""
-    columns, run = call.columns, 0
-    if not OPS[call.op].needs_rows:
+    op, dtype, ranks, _, columns, counts, run, *kind, splits, _, _ = call
+    if not OPS[op].needs_rows:
         length, columns = max(0, length * call.pack - ragged), 1
-        run = call.run and length
-    counts = (length,) * owners + (0,) * (call.ranks - owners) if call.counts else ()
-    splits = call.splits and ((1,) * call.ranks,) * 2
-    kind = call[7:12]  # from `widths` to `wide_weights`
-    return Call(
-        call.op, call.dtype, call.ranks, length * owners, columns, counts, run, *kind, splits
+    counts = counts and (length,) * owners + (0,) * (ranks - owners)
+    splits = splits and ((1,) * ranks,) * 2
+    rows = length * owners
+    return Call._make(
+        (op, dtype, ranks, rows, columns, counts, run and length, *kind, splits, 0, None)
     )
 
 
 @lru_cache(256)
 def size_class(call: Call) -> Call:
     """The largest call of the same class. Its route and its kernel serve the whole class."""
-    longest = max(call.counts, default=call.rows)
-    owners = min(call.ranks, 1 << (ceil_div(call.rows, longest or 1) - 1).bit_length())
-    length = _class_of(_length(call, longest))
-    return _largest(call, length, owners if call.counts else 1, call.is_ragged)
+    longest, owners = call.rows, 1
+    if call.counts:
+        longest = max(call.counts)
+        owners = min(call.ranks, 1 << (ceil_div(call.rows, longest or 1) - 1).bit_length())
+    return _largest(call, _class_of(_length(call, longest)), owners, call.is_ragged)
 
 
 def grown(call: Call, rows: int, elements: int) -> Call:

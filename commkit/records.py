@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from commkit.dense import is_dense
+from commkit.call import PACKET_BYTES
 
 R = TypeVar("R", bound="Record")
 _RECORDS: dict[str, type["Record"]] = {}
@@ -50,26 +50,34 @@ def signature(value: object) -> object:
 
     Types count, since 128 and 128.0 are equal and only one may be valid.
     """
-    if isinstance(value, Tensor):
-        if value.layout is not torch.strided or value.is_nested:
-            return Tensor  # no route has this key, so the checks will name it
-        return value.shape, value.dtype, value.device, value.requires_grad, is_dense(value)
+    if isinstance(value, Tensor):  # a sparse one raises here, and the checks will name it
+        address = value.data_ptr()
+        is_dense = address and not address % PACKET_BYTES and value.is_contiguous()
+        is_dense = is_dense and not value.is_neg()
+        return value.shape, value.dtype, value.device, value.requires_grad, is_dense
+    if isinstance(value, Record):
+        fields = vars(value).values()
+        return (
+            type(value),
+            *map(type, fields),
+            *[x if type(x) in _PLAIN else signature(x) for x in fields],
+        )
     if isinstance(value, (tuple, list)):
         return tuple, *map(signature, value)
-    if not isinstance(value, Record):
-        return type(value), value
-    fields = vars(value).values()
-    return (
-        type(value),
-        *map(type, fields),
-        *[x if type(x) in _PLAIN else signature(x) for x in fields],
-    )
+    return type(value), value
 
 
-def tensors_of(value: Record) -> Iterator[Tensor]:
-    for field in vars(value).values():
-        if type(field) not in _PLAIN and isinstance(field, (Tensor, Record)):
-            yield from [field] if isinstance(field, Tensor) else tensors_of(field)
+def tensors_of(value: Record) -> dict[str, Tensor]:
+    """By their paths, as `attrgetter` takes them."""
+    found = {}
+    for name, field in vars(value).items():
+        if type(field) in _PLAIN:
+            continue
+        if isinstance(field, Tensor):
+            found[name] = field
+        elif isinstance(field, Record):
+            found |= {f"{name}.{path}": x for path, x in tensors_of(field).items()}
+    return found
 
 
 def map_tensors(value: R, change: Callable[[Tensor], Tensor]) -> R:

@@ -78,6 +78,30 @@ def bad_outputs():
     assert values(both, commkit.all_reduce(x)) == [[0], [2]]
 
 
+def outputs_of_one_signature():
+    """Where they lie is looked at in every call."""
+    x, weight, residual, memory = rows(1), rows(5)[0], rows(1), rows(1, 4)
+
+    def norm(out, x=x, weight=weight, residual=residual):
+        out = all_reduce_rms_norm(x, weight, residual, eps=0, out=FusedOutput(*out))
+        return values(out.norm, out.residual)
+
+    assert norm((rows(0), rows(0))) == [[5], [3]]
+    assert norm((rows(0), memory[1:]), residual=memory[:3]) == [[5], [3]]
+    assert norm((rows(0), memory[:3]), x=memory.fill_(1)[1:]) == [[5], [3]]
+    assert norm((rows(0), memory[:3]), weight=memory.fill_(5)[2]) == [[5], [3]]
+    with pytest.raises(ValueError, match="overlap"):
+        norm((memory[:3], memory[1:]))
+    with torch.inference_mode():
+        frozen = rows(0)
+    with pytest.raises(ValueError, match="inference mode"):
+        norm((frozen, rows(0)))
+
+
+def test_a_remembered_route_minds_overlaps(ranks):
+    ranks(2).run(outputs_of_one_signature)
+
+
 def test_a_bad_out_is_named_before_anything_is_sent(cpu):
     cpu(2).run(bad_outputs)
 

@@ -1,8 +1,10 @@
 """Providers from other packages, starting with the example in the docs."""
 
+import itertools
 import re
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -45,6 +47,27 @@ def test_the_example_in_the_docs_passes(tmp_path):
     (script := tmp_path / "example.py").write_text(EXAMPLE)
     printed = subprocess.run([sys.executable, script], check=True, capture_output=True, text=True)
     assert printed.stdout.strip() == str(sorted(OPS))
+
+
+class ClearsItsOutput(Forgetful):
+    def token_all_gather(self, tensor, group, counts, *, out):
+        out.zero_().split(counts)[group.rank].copy_(tensor)
+        torch.distributed.all_reduce(out, group=group.process_group)
+        return out
+
+
+def gathers_in_place():
+    for backend, counts in itertools.product(("shm", "gloo", ClearsItsOutput()), ([2, 2], [1, 3])):
+        out = torch.zeros(4, 8)
+        own = out.split(counts)[rank()].fill_(rank() + 1)
+        commkit.token_all_gather(own, None, counts, backend, out=out)
+        assert out[:, -1].tolist() == [1] * counts[0] + [2] * counts[1]
+    with mock.patch.object(torch.Tensor, "clone", side_effect=AssertionError("copied")):
+        commkit.token_all_gather(own, None, counts, out=out)
+
+
+def test_a_gather_may_start_from_its_output(cpu):
+    cpu(2).run(gathers_in_place)
 
 
 def third_parties():

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from commkit.call import Call, Runner
+from commkit.call import Binder, Call, Runner
 from commkit.errors import UnsupportedError
 from commkit.group.group import Group
 
@@ -99,6 +99,10 @@ class BuiltIn(CommBackend):
 
     def is_exact(self, call: Call, algorithm: str) -> bool:
         return True
+
+    def binder(self, call: Call, algorithm: str, group: Group) -> Binder | None:
+        """Its `bind`, if it takes every call of this one's size class in the same way."""
+        return None
 
     def could_win(self, group: Group) -> bool:
         """Whether calibration should time it where the model prefers another."""

@@ -12,7 +12,7 @@ from commkit.backends import cost
 from commkit.backends.base import BuiltIn
 from commkit.backends.self_test import check_known_answer, known_call
 from commkit.backends.windowed import WindowedBackend, why_no_peer_memory
-from commkit.call import PACKET_BYTES, Call, Runner
+from commkit.call import PACKET_BYTES, Binder, Call, Runner
 from commkit.dense import as_bytes
 from commkit.group.group import Group, Resource
 from commkit.group.membership import current_world
@@ -137,6 +137,9 @@ class NvshmemBackend(WindowedBackend):
         if algorithm != "native":
             return super().bind(call, algorithm, group)
         return partial(self.natives[call.op], _staging(group), call)
+
+    def binder(self, call: Call, algorithm: str, group: Group) -> Binder | None:
+        return None if algorithm == "native" else super().binder(call, algorithm, group)
 
 
 def _staging(group: Group) -> _Staging:

@@ -3,7 +3,7 @@
 from commkit.backends import cost
 from commkit.backends.base import BuiltIn
 from commkit.backends.self_test import check_known_answer, known_call
-from commkit.call import Call, Runner, size_class
+from commkit.call import Binder, Call, Runner, size_class
 from commkit.cuda import NEEDS_CUDA
 from commkit.group.group import Group
 from commkit.kernels import plans
@@ -90,7 +90,12 @@ class WindowedBackend(BuiltIn):
         )
 
     def bind(self, call: Call, algorithm: str, group: Group) -> Runner:
+        binder = self.binder(call, algorithm, group)
+        assert binder
+        return binder(call)
+
+    def binder(self, call: Call, algorithm: str, group: Group) -> Binder | None:
         launcher = launcher_of(group)
         plan = self.plan(call, algorithm, launcher.target)
         assert isinstance(plan, plans.Plan), plan
-        return launcher.runner(plan, call, self.workspace(group))
+        return launcher.binder(plan, self.workspace(group))

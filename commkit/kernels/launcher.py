@@ -4,7 +4,7 @@ import ctypes
 from functools import cached_property
 
 from commkit import _torch, cuda
-from commkit.call import FLOATS, Call, Runner, size_class
+from commkit.call import FLOATS, Binder, Call, Runner, size_class
 from commkit.group.group import Group, Resource
 from commkit.kernels import compiler, loader, plans
 from commkit.kernels.kernel import Tiling
@@ -48,45 +48,20 @@ class _Grid:
         self.blocks = self.stream = 0
 
 
-class Launcher(Resource):
-    """A group's launches. What a size class shares is kept, so that a new size costs little."""
+def _binder(plan: Plan, group: Group, workspace: Workspace | None) -> Binder:
+    """Each step does all that it can: once for the class, once for a size, once for a launch."""
+    kernel, function = plan.kernel, loader.load(plan.kernel, group)
+    template = plan.arguments(WindowView(*workspace.view) if workspace else WindowView())
+    grid = _Grid(kernel.tiling, group.config.pdl and group.topology.capability >= 90)
+    launch, config, device = cuda.bindings().cuLaunchKernelEx, grid.config, group.device.index
+    current_device, current_stream = _torch.current_device, _torch.current_stream
 
-    def __init__(self, group: Group) -> None:
-        self._group = group
-        self._known: dict[object, tuple[loader.Function, ctypes.Structure, _Grid]] = {}
-
-    @cached_property
-    def target(self) -> Target:
-        group, topology = self._group, self._group.topology
-        return Target.of(group.config, group.size, topology.sms, topology.capability, topology.link)
-
-    @cached_property
-    def local_target(self) -> Target:
-        """No link or workspace holds back a kernel that exchanges nothing."""
-        topology = self._group.topology
-        return Target(1, Hardware.under(self._group.config, topology.sms, topology.capability))
-
-    def local(self, call: Call, protocol: str = "none") -> Runner | None:
-        """The call's kernel without an exchange, or None where torch must do the work."""
-        if call.dtype not in FLOATS or why_no_kernels(self._group):
-            return None
-        plan = plans.plan_or_refusal(size_class(call), protocol, self.local_target)
-        return None if isinstance(plan, str) else self.runner(plan, call)
-
-    def runner(self, plan: Plan, call: Call, workspace: Workspace | None = None) -> Runner:
-        """All that can be done once is done here; a call fills in its tensors and launches."""
-        group, key = self._group, (plan, workspace and workspace.view)
-        if (known := self._known.get(key)) is None or known[0].handle is None:
-            template = plan.arguments(WindowView(*workspace.view) if workspace else WindowView())
-            grid = _Grid(plan.kernel.tiling, group.config.pdl and group.topology.capability >= 90)
-            known = self._known[key] = loader.load(plan.kernel, group), template, grid
-        function, template, grid = known
+    def bind(call: Call) -> Runner:
+        if function.handle is None:  # its load was put off, and may have failed
+            loader.load(kernel, group)
         args = type(template).from_buffer_copy(template)
-        blocks, config = plan.set_sizes(args, call), grid.config
-        fill = call.operation.setter(call, plan.kernel, group)
+        blocks, fill = plan.set_sizes(args, call), call.operation.setter(call, kernel, group)
         pointer = ctypes.c_void_p(ctypes.addressof(args))
-        launch, device = cuda.bindings().cuLaunchKernelEx, group.device.index
-        current_device, current_stream = _torch.current_device, _torch.current_stream
 
         def run(*operands: object) -> None:
             fill(args, *operands)
@@ -105,8 +80,42 @@ class Launcher(Resource):
 
         return run
 
+    return bind
+
+
+class Launcher(Resource):
+    """A group's launches."""
+
+    def __init__(self, group: Group) -> None:
+        self._group = group
+        self._binders: dict[object, Binder] = {}
+
+    @cached_property
+    def target(self) -> Target:
+        group, topology = self._group, self._group.topology
+        return Target.of(group.config, group.size, topology.sms, topology.capability, topology.link)
+
+    @cached_property
+    def local_target(self) -> Target:
+        """No link or workspace holds back a kernel that exchanges nothing."""
+        topology = self._group.topology
+        return Target(1, Hardware.under(self._group.config, topology.sms, topology.capability))
+
+    def local(self, call: Call, protocol: str = "none") -> Runner | None:
+        """The call's kernel without an exchange, or None where torch must do the work."""
+        if call.dtype not in FLOATS or why_no_kernels(self._group):
+            return None
+        plan = plans.plan_or_refusal(size_class(call), protocol, self.local_target)
+        return None if isinstance(plan, str) else self.binder(plan)(call)
+
+    def binder(self, plan: Plan, workspace: Workspace | None = None) -> Binder:
+        key = plan, workspace and workspace.view
+        if key not in self._binders:
+            self._binders[key] = _binder(plan, self._group, workspace)
+        return self._binders[key]
+
     def close(self) -> None:
-        self._known.clear()
+        self._binders.clear()
 
 
 def launcher_of(group: Group) -> Launcher:

@@ -90,6 +90,9 @@ def token_all_gather(
 class _Gather(plain.PlainOp):
     adds = False
 
+    def in_place_at(self, call: Call, rank: int) -> int | None:
+        return None if call.run else sum(call.sizes()[:rank]) * call.dtype.itemsize
+
     def traffic(self, call: Call) -> Traffic:
         return Traffic(1, max(call.sizes()) * call.dtype.itemsize * (call.ranks - 1), fans_out=True)
 

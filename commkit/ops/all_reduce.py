@@ -53,7 +53,7 @@ def all_reduce(
 
 
 class AllReduce(PlainOp):
-    adds = works_in_place = True
+    adds = True
 
     def call(
         self, place: Place, shape: Shape, dtype: torch.dtype, detail: Detail
@@ -74,6 +74,9 @@ class AllReduce(PlainOp):
         if out is None or not (heap := heap_holding(x, out)):
             return None
         return heap if x.data_ptr() == out.data_ptr() or not overlap(x, out) else None
+
+    def in_place_at(self, call: Call, rank: int) -> int:
+        return 0
 
     def traffic(self, call: Call) -> Traffic:
         return Traffic(2, 2 * call.nbytes * (call.ranks - 1) / call.ranks, fans_out=True)

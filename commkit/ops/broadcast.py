@@ -32,7 +32,7 @@ def broadcast(
 
 
 class Broadcast(plain.PlainOp):
-    adds, works_in_place = False, True
+    adds = False
 
     def call(self, place: Place, shape: Shape, dtype: torch.dtype, src: int) -> tuple[Call, Shape]:
         check_root("src", src, place.size)
@@ -49,6 +49,9 @@ class Broadcast(plain.PlainOp):
 
     def summary(self, call: Call, x: Tensor, *_: object) -> str:
         return f"{list(x.shape)}, src={call.detail}"
+
+    def in_place_at(self, call: Call, rank: int) -> int:
+        return 0
 
     def traffic(self, call: Call) -> Traffic:
         return Traffic(1, call.nbytes * (call.ranks - 1), fans_out=True)

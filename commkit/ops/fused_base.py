@@ -42,7 +42,7 @@ from commkit.kernels.plans import Target
 from commkit.ops.base import Composition, Described, Function, Op, Question, Traffic, Zeros
 from commkit.ops.fused_steps import around
 from commkit.ops.plain import PlainOp
-from commkit.outputs import Given, Outputs, check_given, filled
+from commkit.outputs import Given, Outputs, check_given, filled, write_test
 from commkit.records import check_integers, map_tensors, signature, tensors_of
 
 OWN_RANK = "own"  # for a function that takes no rank
@@ -267,24 +267,34 @@ class FusedOp(Op):
             run(x, params, out := output(**outputs.new()))
             return out
 
+        if fits and out is None:
+            return as_given
+
         def adapted(
             x: Tensor | None, rank: int, params: FusionParams, _: object, out: FusedOutput | None
         ) -> FusedOutput:
-            if not fits:
-                x = x if x is None else _as_matrix(dense(x))
-                params = _as_runners_take(params, own_rows, wide)
+            x = x if x is None else _as_matrix(dense(x))
+            params = _as_runners_take(params, own_rows, wide)
             given = {} if out is None else vars(out)
-            inputs = [*tensors_of(params), *([] if x is None else [x])]
+            inputs = [*tensors_of(params).values(), *([] if x is None else [x])]
             targets = outputs.targets(given, inputs, {"residual": params.residual})
-            flat = (
-                targets
-                if fits
-                else {n: t if n == "scale" else _as_matrix(t) for n, t in targets.items()}
-            )
+            flat = {n: t if n == "scale" else _as_matrix(t) for n, t in targets.items()}
             run(x, params, FusedOutput(**flat))
             return output(**filled(given, targets))
 
-        return as_given if fits and out is None else adapted
+        if not (fits and x is not None and outputs.takes(given := tensors_of(out))):
+            return adapted
+        inputs, others = tensors_of(params), outputs.without(given)
+        written, read = (list(map(operator.attrgetter, paths)) for paths in (given, inputs))
+        may_write = write_test(given, {"tensor": x, **inputs})
+
+        def into(x: Tensor, rank: int, params: FusionParams, _: object, out: FusedOutput) -> object:
+            if not may_write([get(out) for get in written], [x] + [get(params) for get in read]):
+                return adapted(x, rank, params, _, out)
+            run(x, params, out := output(**vars(out) | others.new()))
+            return out
+
+        return into
 
     def trace(self, traced: Function, place: Place, *args: Any) -> FusedOutput:
         x, rank, params, early, out = args

@@ -33,7 +33,6 @@ def set_plain(args: Structure, x: Tensor, out: Tensor) -> None:
 
 class PlainOp(Op):
     output_first: ClassVar[bool] = False  # the function is (output, input, ...) -> None
-    works_in_place: ClassVar[bool] = False
 
     @abstractmethod
     def call(
@@ -51,6 +50,10 @@ class PlainOp(Op):
 
     def out_shape(self, result: Shape, x: Tensor, out: object) -> Shape:
         return result
+
+    def in_place_at(self, call: Call, rank: int) -> int | None:
+        """The byte of the output at which runners allow the input to start, if any."""
+        return None
 
     def heap(self, x: Tensor, out: Tensor | None) -> Heap | None:
         """The one that holds all that the op's direct kernel reaches on other ranks."""
@@ -75,20 +78,21 @@ class PlainOp(Op):
         return check_tensor(name, out, shape=shape, dtypes=(x.dtype,), device=x.device)
 
     def wrap(self, described: Described, run: Runner, rank: int, *args: object) -> Function:
-        new_result, in_place = (
-            allocator(described.results["out"], described.device),
-            self.works_in_place,
-        )
+        new_result = allocator(described.results["out"], described.device)
 
         def returning(x: Tensor, detail: object, _: None) -> Tensor:
             run(dense(x), out := new_result())
             return out
 
+        if args[2] is None:
+            return returning
+        in_place_at = self.in_place_at(described.call, rank)
+
         def into(x: Tensor, detail: object, out: Tensor) -> Tensor:
             require_writable("the output", out)
             x, target = dense(x), out.detach() if out.requires_grad else out
             fits = is_dense(target)
-            if fits and overlap(x, target) and not (in_place and x.data_ptr() == target.data_ptr()):
+            if fits and overlap(x, target) and x.data_ptr() - target.data_ptr() != in_place_at:
                 # Peers may read the input of a sum, and write the output of a gather, directly.
                 x, fits = (x, False) if self.adds else (x.clone(), True)
             run(x, staged := target if fits else new_result())
@@ -96,7 +100,7 @@ class PlainOp(Op):
                 target.copy_(staged.view(target.shape))
             return out
 
-        return returning if args[2] is None else into
+        return into
 
     def trace(
         self, traced: Function, place: Place, x: Tensor, detail: object, out: Tensor | None
@@ -125,6 +129,8 @@ class PlainOp(Op):
         takes_out = self.output_first or "out" in inspect.signature(method).parameters
 
         def run(x: Tensor, out: Tensor) -> None:
+            if call.counts and overlap(x, out):  # a provider need not gather in place
+                x = x.clone()
             result = self.invoke(method, group, call, x, **({"out": out} if takes_out else {}))
             if result is not out:
                 out.copy_(result.view(out.shape))

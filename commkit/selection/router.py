@@ -8,7 +8,7 @@ import torch
 
 from commkit import _torch
 from commkit.backends.base import BuiltIn, CommBackend
-from commkit.call import Call, Runner, grown, size_class, size_classes_up_to
+from commkit.call import Binder, Call, Runner, grown, size_class, size_classes_up_to
 from commkit.cases import Problem
 from commkit.config import log
 from commkit.errors import ConfigError, UnsupportedError
@@ -59,6 +59,7 @@ class Router(Resource):
         self._providers = dict(registry.providers())
         self._ready: set[object] = set()  # providers that are set up, and tests that they passed
         self._rankings: dict[object, list[Option]] = {}  # by size class and backend argument
+        self._binders: dict[Call, Binder | None] = {}  # of automatic routes, by size class
         self._limits: tuple[int, int] | None = None
         if group.is_link:
             self.expect_any_size()
@@ -123,10 +124,16 @@ class Router(Resource):
             self._calibrate()
         if self._limits and backend is None and not is_capturing(self._group.device):
             self.prepare_like([call])
+        largest, is_current = size_class(call), self._registered == len(registry.providers())
+        if backend is None and is_current and (binder := self._binders.get(largest)):
+            return binder(call)
         chosen, recipe = self._settle(call, backend)
         provider, group = self._providers[chosen.backend], self._group
         runner = recipe.bind(lambda part: provider.bind(part, chosen.algorithm, group), group)
         group.in_use = True
+        is_first = backend is None and [chosen] == self._rankings.get((largest, None), [])[:1]
+        if is_first and not recipe.composition and isinstance(provider, BuiltIn):
+            self._binders[largest] = provider.binder(call, chosen.algorithm, group)
         return runner
 
     def expect(self, rows: int, elements: int) -> None:
@@ -195,7 +202,7 @@ class Router(Resource):
             except UnsupportedError as error:
                 self._group.require_healthy()
                 self.unavailable[name], self._has_lost_one = str(error), True
-                self._rankings.clear()
+                self._forget_routes()
                 log.warning("%s cannot use %s: %s", self._group.name, name, error)
         return not self.unavailable[name]
 
@@ -215,12 +222,16 @@ class Router(Resource):
         nccl = [option for option in found if option.backend == "nccl"][:1]
         return list({option.label: option for option in (*found[:most], *nccl, usual)}.values())
 
+    def _forget_routes(self) -> None:
+        self._rankings.clear()
+        self._binders.clear()
+
     def _calibrate(self) -> None:
         """Before the first automatic route or never, since routes that are in use must not move."""
         self._must_calibrate = False
         if not is_capturing(self._group.device):
             self._timings = tuning.Timings.of(calibration.Calibration(self, self._group).run())
-            self._rankings.clear()
+            self._forget_routes()
 
     def _settle(self, call: Call, backend: BackendLike) -> tuple[Option, Recipe]:
         """The route, once its provider is set up. A third party that nobody named is tested."""
@@ -321,7 +332,7 @@ class Router(Resource):
             self._providers[name] = provider
             reasons = self._group.bootstrap.exchange(f"admitting {name}", self._probe(name))
             self.unavailable[name] = self._summary(reasons)
-            self._rankings.clear()
+            self._forget_routes()
 
     def _probe(self, name: str) -> str | None:
         provider = self._providers[name]

@@ -35,7 +35,8 @@ class Channel {
   u32 offset_ = 0;  // of this thread's first mailbox for the current tile
   u32 barriers_ = 0;
   bool has_counted_ = false;
-  u64 own_order_hash_ = 0, their_order_hash_ = 0;  // thread j of the first block follows rank_at(j)
+  u64 own_order_hash_ = 0;
+  bool has_told_order_ = false;  // thread j of the first block follows rank_at(j)
 
  public:
   const Team& team;
@@ -136,7 +137,7 @@ class Channel {
     const u32 foreign = leads ? kOwnerTag : kOwnerTag & ~tag;
     const bool follows = block_index() == 0 && thread_index() < kRanks;
     own_order_hash_ = load_relaxed(control()->order_hash + team.rank, follows);
-    their_order_hash_ = load_relaxed(control()->order_hash + rank_at(thread_index()), follows);
+    const u64 their_order_hash = load_relaxed(control()->order_hash + rank_at(thread_index()), follows);
     const u32 seen = first_look(control()->entered);
 
     const auto [told, reported, launches, launch_id] = news.word;
@@ -154,6 +155,7 @@ class Channel {
       if (sync_warp_any(fault != kNone) && !fault) fault = kSibling;
     }
     announce<false>(&Control::entered, epoch_);  // the last kernel's end has released its stores
+    tell_order_if_alike(their_order_hash, follows && !leads);
   }
 
   // Eight bits of the launch id and their complement, so that no tag holds all bits of another.
@@ -170,15 +172,23 @@ class Channel {
     announce<true>(&Control::entered, epoch_);
   }
 
+  // At the start, since a kernel's end waits for its stores to cross the link. A peer that is in
+  // this launch already has found that we were alike, or it would have marked its hash.
+  DEVICE void tell_order_if_alike(u64 theirs, bool follows_peer) {
+    const u64 next = extended(own_order_hash_, team.launch_id);
+    has_told_order_ = follows_peer && !fault && (theirs == own_order_hash_ || theirs == next);
+    u64* told = control(follows_peer ? thread_index() : 0)->order_hash + team.rank;
+    store_relaxed(told, next, has_told_order_);
+  }
+
   // The kernel's end waits for this, so the usual case has no branch.
   DEVICE void extend_order_hash() {
     UNROLL for (u32 first = 0; first < kRanks; first += kThreads) {
       const u32 j = first + thread_index();
       const bool is_due = block_index() == 0 && j < kRanks && !fault;
-      const bool is_alike = first == 0 && their_order_hash_ == own_order_hash_;
       u64* told = control(j < kRanks ? j : 0)->order_hash + team.rank;
-      store_relaxed(told, extended(own_order_hash_, team.launch_id), is_due && is_alike);
-      if (RARELY(is_due && !is_alike)) {
+      store_relaxed(told, extended(own_order_hash_, team.launch_id), is_due && j == 0);
+      if (RARELY(is_due && j > 0 && !(first == 0 && has_told_order_))) {
         const u64* heard = control()->order_hash + rank_at(j);
         fault = compare_order_hashes(team, own_order_hash_, heard, told);
       }

@@ -15,6 +15,7 @@ struct Arguments {
 
 KERNEL(Arguments args) {
   Channel channel(args.team);
+  const bool is_in_place = args.input == args.outputs[args.team.rank] + args.matrix.shard[0].begin;
   begin_kernel(args.team);
   agree_on_tensors(channel, args.identity);
   FOR_EACH_ROW(index, args.matrix) {
@@ -22,7 +23,9 @@ KERNEL(Arguments args) {
     const Tile tile(args.matrix, 0, index);
     Packets x;
     tile.within(args.matrix.shard[0]).read(args.input, x);
-    UNROLL for (int j = 0; j < kRanks; ++j) tile.write(args.outputs[channel.rank_at(j)], x);
+    UNROLL for (int j = 0; j < kRanks; ++j) {
+      if (j > 0 || !is_in_place) tile.write(args.outputs[channel.rank_at(j)], x);
+    }
   }
   channel.barrier();
   FOR_EACH_ROW(index, args.matrix) {

@@ -152,6 +152,37 @@ def test_tensors_from_empty(gpu, ranks):
     gpu(ranks).run(direct)
 
 
+def direct_token_ops():
+    for counts in ((3, 0, 1, 40) * 2, (256,) * 8):
+        counts = counts[: size()]
+        problem = Problem(Case("all_reduce", (sum(counts), 7168)), size(), "cuda")
+        x, out = (commkit.empty(problem.case.shape, torch.bfloat16) for _ in range(2))
+        own = out.split(counts)[rank()]
+
+        def halves(backend="ipc:direct", x=x, out=out, own=own, counts=counts):
+            commkit.token_reduce_scatter(x, None, counts, backend, out=own)
+            commkit.token_all_gather(own, None, counts, backend, out=out)
+
+        for backend in ("ipc:direct", "ipc:one_shot", "triton_rsag"):
+            problem.refresh()
+            x.copy_(problem.inputs[rank()])
+            halves(backend)
+            problem.check(rank(), out)
+        graph, _ = captured(halves)
+        problem.refresh()
+        x.copy_(problem.inputs[rank()])
+        graph.replay()
+        problem.check(rank(), out)
+        commkit.token_all_gather(own.clone(), None, counts, "ipc:direct", out=x)
+        problem.check(rank(), x)
+    commkit.shutdown()
+
+
+@pytest.mark.parametrize("ranks", SIZES)
+def test_token_ops_on_tensors_from_empty(gpu, ranks):
+    gpu(ranks).run(direct_token_ops)
+
+
 def mnnvl_or_its_reason():
     try:
         commkit.all_reduce(full(1), backend="mnnvl")

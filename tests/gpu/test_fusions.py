@@ -7,7 +7,7 @@ from helpers import check, configured, rank, size
 
 import commkit
 from commkit import NVFP4, FP8PerGroup, FP8PerToken, FP8Static, MoeFinalize, MoeReduce, ScaleLayout
-from commkit.call import FLOATS
+from commkit.call import FLOATS, OPS
 from commkit.cases import Case, Problem, require_close_norm, require_same_bits
 
 pytestmark = pytest.mark.gpu
@@ -64,6 +64,13 @@ def full_size_fusions():
         Case(NORM, (3, 7168), quant=FP8PerToken(), moe=MoeFinalize),
         Case("fused_reduce_scatter", shape, quant=NVFP4(scale), moe=MoeReduce),
         Case("fused_all_gather", shape, widths=(1536, 512), quant=FP8PerToken()),
+        Case(NORM, (32, 7168), sandwich=True, bias=True, weights=torch.float32),
+        *(
+            OPS[op].workload(32, 7168, torch.bfloat16, size())
+            for op in ("moe_dispatch", "moe_combine", "token_all_gather_tuple")
+        ),
+        OPS["merge_attention"].workload(32, 7168, torch.bfloat16, size()),
+        OPS["sharded_argmax"].workload(32, 128_256, torch.bfloat16, size()),
     ]
 
 

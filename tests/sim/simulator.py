@@ -35,9 +35,14 @@ class SimulationError(AssertionError):
 
 
 class Counts(ctypes.Structure):
-    """`peer_changes` counts a block's sends to another peer with no barrier before them."""
+    """`peer_changes` counts a block's sends to another peer with no barrier before them, and
+    `late_sends` those after its signal to the next grid.
+    """
 
-    _fields_ = [(n, ctypes.c_uint64) for n in ("sent_bytes", "trips", "peer_changes", "fences")]
+    _fields_ = [
+        (name, ctypes.c_uint64)
+        for name in ("sent_bytes", "trips", "peer_changes", "fences", "late_sends")
+    ]
 
 
 @functools.cache
