@@ -77,6 +77,8 @@ def case_of(cell: Cell) -> Case:
         return Case(
             "fused_all_reduce", shape, dtype, moe=moe.get(cell.op), experts=8, sandwich=sandwich
         )
+    if cell.op == "merge_attention_scattered":
+        return replace(case_of(replace(cell, op="merge_attention")), dim=1)
     if cell.op in DECODING:
         width = VOCABULARY if cell.op == "sharded_argmax" else cell.hidden
         return call.OPS[cell.op].workload(cell.tokens, width, dtype, cell.ranks)
@@ -101,10 +103,11 @@ def problem_of(cell: Cell, device: str) -> Problem:
 def fresh_problem(cell: Cell, device: str) -> Problem:
     problem = problem_of(cell, device)
     problem.refresh()
-    if not problem.op.adds or cell.op == "merge_attention":  # its inputs are any bits
+    merges = cell.op.startswith("merge_attention")
+    if not problem.op.adds or merges:  # its inputs are any bits
         for x in problem.inputs:
             x.nan_to_num_(0, 0, 0)
-    if cell.op == "merge_attention":  # every rank has context
+    if merges:  # every rank has context
         for lse in problem.params:
             lse.nan_to_num_(neginf=0)
     return problem

@@ -128,6 +128,14 @@ def sglang_module(getter: str, pdl: bool, *args: object) -> Any:
 
 
 @functools.cache
+def _sglang_merge_module(pdl: bool, ranks: int) -> Any:
+    from sglang.kernels.ops.attention import dcp_push_combine as theirs
+
+    theirs.is_arch_support_pdl = lambda: pdl
+    return theirs._jit_module.__wrapped__(ranks)
+
+
+@functools.cache
 def _sglang_communicator(blocks: int, slot_bytes: int) -> tuple[Any, Tensor]:
     from sglang.kernels.ops.communication import all_reduce as theirs
 
@@ -154,6 +162,10 @@ def _sglang(variant: Variant, cell: Cell, problem: Problem, rank: int) -> Run:
         operands = (*q_and_k(problem, x), *problem.params[rank])
         return lambda: (module.fused_parallel_qknorm(comm, *operands, 1e-6), x)[1]
     comm, partials = _sglang_communicator(blocks, MAX_MESSAGE_BYTES)
+    if cell.op == "merge_attention_scattered":  # it returns no lse
+        module = _sglang_merge_module(variant.pdl, cell.ranks)
+        out = torch.empty_like(problem.expected(rank)[0])
+        return lambda: (module.run(comm, x, problem.params[rank], out.flatten(1), True), out)[1]
     if cell.op == "all_reduce":
         module = sglang_module("get_all_reduce_module", *key)
         return lambda: torch.from_dlpack(module.all_reduce(comm, x, variant.algorithm, None, False))

@@ -7,7 +7,7 @@ import torch
 
 ROUND_TRIPS = "moe_round_trip", "moe_round_trip_skewed"
 NORMS = "all_reduce_rmsnorm", "moe_rmsnorm", "moe_finalize_rmsnorm", "sandwich_norm"
-DECODING = "merge_attention", "sharded_argmax"
+DECODING = "merge_attention", "merge_attention_scattered", "sharded_argmax"
 DIRECT = "all_reduce", "token_all_gather", "token_reduce_scatter"
 
 
@@ -43,6 +43,8 @@ def variants(library: str, cell: Cell) -> list[Variant]:
         if library == "flashinfer":
             return _all(("fence", "fence in_place", "sentinel", "sentinel in_place"))
         return [Variant("auto", True)] * (library in ("commkit.empty", "commkit gather + scatter"))
+    if op == "merge_attention_scattered":
+        return _all(("push",), (1.0, 0.75)) * (library == "sglang")
     if op in DECODING:
         return [Variant("auto", True)] * (library == "commkit gather + torch")
     if library == "sglang push" and op in NORMS and op != "moe_rmsnorm":

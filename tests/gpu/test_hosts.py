@@ -6,10 +6,11 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
-from helpers import configured, full, rank
+from helpers import check, configured, full, rank
 
 import commkit
 from commkit.call import OPS
+from commkit.cases import Case
 from commkit.kernels.plans import Target
 from commkit.testing import check_backend
 
@@ -29,6 +30,17 @@ def paced():
 @pytest.mark.parametrize("ranks", [3, 8])
 def test_the_pcie_schedule(gpu, ranks):
     assert gpu(ranks).run(paced)[0] == sorted(OPS)
+
+
+def local_passes():
+    """Around the counts at which rows fill one, two and more blocks of each of 132 SMs."""
+    counts = 1, 132, 133, 265, 529, 16384
+    quantisers = itertools.cycle((None, commkit.FP8PerToken(), commkit.FP8PerGroup()))
+    check([Case("fused_all_reduce", (n, 7168), quant=next(quantisers)) for n in counts])
+
+
+def test_local_passes_on_a_whole_gpu(gpu):
+    gpu(1).run(local_passes)
 
 
 def two_full_grids():
