@@ -76,6 +76,7 @@ def interpret(path, case, absent=None, launch_ids=None):
         multicast=0,
         rank=rank(),
         launch_id=launch_ids[rank()] if launch_ids else 1,
+        op=0,
         timeout_ticks=2**30 if absent is None else 100,
         **launch.arguments,
     )

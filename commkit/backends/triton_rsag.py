@@ -14,7 +14,7 @@ from commkit.backends import cost
 from commkit.backends.base import BuiltIn
 from commkit.backends.self_test import check_known_answer, known_call
 from commkit.backends.windowed import why_no_peer_memory
-from commkit.call import PACKET_BYTES, Call, Runner, round_up, split_evenly
+from commkit.call import OPS, PACKET_BYTES, Call, Runner, round_up, split_evenly
 from commkit.group.group import Group, Resource, refuse_during_capture
 from commkit.kernels.compiler import MIN_CAPABILITY
 from commkit.kernels.launcher import launcher_of
@@ -42,7 +42,8 @@ class _Views(Resource):
         return (address - self.own) // PACKET_BYTES
 
 
-def _half(call: Call, group: Group) -> Runner:
+def _half(call: Call, group: Group, op: str = "") -> Runner:
+    """`op` is what an error names, if the call is a part of it."""
     from commkit.kernels.triton_rsag import plan, rsag_kernel, tile_widths
 
     views = group.resource(_Views, lambda: _Views(group))
@@ -55,6 +56,7 @@ def _half(call: Call, group: Group) -> Runner:
         "report": workspace.report_words,
         "multicast": views.distance(multicast),
         "rank": group.rank,
+        "op": list(OPS).index(op or call.op),
         "timeout_ticks": workspace.timeout_ticks,
         "launch_pdl": pdl,
     }
@@ -82,8 +84,8 @@ def _half(call: Call, group: Group) -> Runner:
 def _all_reduce(call: Call, group: Group) -> Runner:
     packets = call.numel // call.pack
     whole = call._replace(rows=packets, columns=call.pack, counts=split_evenly(packets, group.size))
-    scatter = _half(whole.part("token_reduce_scatter"), group)
-    gather = _half(whole.part("token_all_gather"), group)
+    scatter = _half(whole.part("token_reduce_scatter"), group, call.op)
+    gather = _half(whole.part("token_all_gather"), group, call.op)
 
     def run(x: Tensor, out: Tensor) -> None:
         scatter(x, shard := x.new_empty(whole.sizes()[group.rank]))

@@ -7,7 +7,7 @@ import torch
 import triton
 import triton.language as tl
 
-from commkit.call import OPS, PACKET_BYTES, Call, ceil_div
+from commkit.call import PACKET_BYTES, Call, ceil_div
 from commkit.kernels import triton_channel as channel
 from commkit.kernels import triton_order_hash as order_hash
 from commkit.kernels.kernel import WARP
@@ -172,7 +172,7 @@ def rsag_kernel(
 @dataclass(frozen=True)
 class RsagPlan:
     blocks: int
-    arguments: dict[str, object]  # all but the tensors, the rank's own values and the launch id
+    arguments: dict[str, object]  # all but the tensors, the rank's values, the op and launch id
 
 
 def tile_widths(call: Call) -> list[int]:
@@ -195,7 +195,6 @@ def plan(call: Call, hardware: Hardware, layout: Layout, multicast: bool, pdl: b
     tiles = ceil_div(4 * max(sizes), words)
     arguments = {
         **{f"end{owner}": end for owner, end in enumerate(ends)},
-        "op": list(OPS).index(call.op),
         "controls": pool.controls // PACKET_BYTES,
         "mailboxes": pool.mailboxes // PACKET_BYTES,
         "tiles": tiles,
