@@ -107,7 +107,14 @@ def measure() -> list[str]:
     x = torch.randn(1, HIDDEN, dtype=torch.bfloat16, device="cuda")
     params = commkit.FusionParams(commkit.FusionOp.RESIDUAL_RMS_NORM, residual=x, norm_weight=x[0])
     fused = partial(commkit.fused_all_reduce, x, group.rank, None, None, params)
-    ours, neg, norm = host_us(partial(commkit.all_reduce, x), partial(torch.neg, x), fused)
+    out = commkit.FusedOutput(norm=torch.empty_like(x), residual=torch.empty_like(x))
+    calls = {
+        "all_reduce": partial(commkit.all_reduce, x),
+        "torch.neg": partial(torch.neg, x),
+        "fused norm": fused,
+        "with out=": partial(fused, out=out),
+    }
+    host = zip(calls, host_us(*calls.values()), strict=True)
 
     call = Call("all_reduce", x.dtype, group.size, 1, HIDDEN)
     plan = plans.plan(call, "one_shot", launcher_of(group).target)
@@ -122,7 +129,7 @@ def measure() -> list[str]:
     copy_us = time_graph(partial(torch.empty_like(large).copy_, large)).us
     return [
         hardware(),
-        f"  host time: all_reduce {ours:.1f} us, torch.neg {neg:.1f} us, fused norm {norm:.1f} us",
+        "  host time: " + ", ".join(f"{name} {us:.1f} us" for name, us in host),
         f"  with sizes not seen before: {unseen_us(group)}",
         f"  one token: {deadline}",
         f"  compiling that kernel: {seconds:.2f} s",
