@@ -106,6 +106,7 @@ def overlapping():
     """Rank 1 joins only once rank 0's call has returned."""
     with ours() as (group, _):
         dist.all_reduce(x := numbers(1), group=group)
+        assert (x * 2).item() == 4  # loading this kernel later would wait for the running one
         if rank() == 1:
             dist.barrier()
         work = dist.all_reduce(x, group=group, async_op=True)

@@ -74,7 +74,8 @@ class WindowedBackend(BuiltIn):
         own = algorithm if algorithm in call.operation.protocols(call) else ""
         efficiencies = _EFFICIENCIES[group.topology.link]
         if own == "direct":
-            return cost.transfer_us(link, _DIRECT_TRIPS, sent, efficiencies[own])
+            is_pair = group.topology.link == "shared" and group.size == 2  # whose fences are short
+            return cost.transfer_us(link, _DIRECT_TRIPS / (1 + is_pair), sent, efficiencies[own])
         if own == "staged":
             waits = trips * _STAGED_TRIPS_PER_BARRIER + group.size * _STAGED_TRIPS_PER_RANK
             return cost.transfer_us(link, waits, sent, efficiencies[own])

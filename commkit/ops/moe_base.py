@@ -25,13 +25,16 @@ def require_few_ranks(target: Target) -> None:
         raise UnsupportedError(f"its kernel takes up to {WARP} ranks")
 
 
-def token_tiling(target: Target, tokens: int, packets: int, is_direct: bool) -> Tiling:
-    """For tokens of so many packets, each cut into tiles of its own."""
-    useful = ceil_div(packets, 128)
-    if is_direct:
-        return Tiling(128, max(1, min(useful, 8 // target.ranks)), blocks_per_sm=4)
-    choices = [held for held in tilings.packet_choices() if held < 2 * useful]
-    return tilings.flat_tiling(target.hardware, tokens * packets, choices, target.ranks)
+def token_tiling(target: Target, tokens: int, packets: int, crowded: Tiling) -> Tiling:
+    """For tokens of so many packets, each cut into tiles of its own.
+
+    From five ranks on a tile waits longest for its peers, so several waves get `crowded`, which
+    has more blocks. These and the direct kernels' tilings were measured on one H200 under MPS.
+    """
+    choices = [held for held in tilings.packet_choices() if held < 2 * ceil_div(packets, 128)]
+    tiling = tilings.flat_tiling(target.hardware, tokens * packets, choices, target.ranks)
+    is_crowded = 4 < target.ranks <= 8 and not tiling.one_row and crowded.packets in choices
+    return crowded if is_crowded else tiling
 
 
 def draw_ids(problem: Problem) -> list[Tensor]:

@@ -15,7 +15,7 @@ from commkit.dispatch import BackendLike, run
 from commkit.experts import BAD_ID, Dispatched, routes_of
 from commkit.fusions.params import FusionParams
 from commkit.group.group import Group
-from commkit.kernels.kernel import Kernel
+from commkit.kernels.kernel import Kernel, Tiling
 from commkit.kernels.plans import Target
 from commkit.memory.heap import heap_holding
 from commkit.numerics import reduce_in_order
@@ -25,6 +25,7 @@ from commkit.outputs import Outputs, filled
 from commkit.records import signature
 
 _DIRECT = Header("kernels/moe_combine_direct")
+_CROWDED = Tiling(128, 1, blocks_per_sm=6, streamed=True)
 
 
 def moe_combine(
@@ -104,7 +105,11 @@ class MoeCombine(moe_base.MoeOp):
     def kernel(self, largest: Call, protocol: str, target: Target) -> Kernel:
         moe_base.require_few_ranks(target)
         packets, is_direct = ceil_div(largest.columns, largest.pack), protocol == direct.DIRECT
-        tiling = moe_base.token_tiling(target, largest.rows, packets, is_direct)
+        if is_direct:
+            held = max(1, min(ceil_div(packets, 128), 8 // target.ranks))
+            tiling = Tiling(128, held, blocks_per_sm=7 if target.ranks <= 8 else 4)
+        else:
+            tiling = moe_base.token_tiling(target, largest.rows, packets, _CROWDED)
         own = _DIRECT if is_direct else Header("kernels/moe_combine")
         boxes = target.ranks * (1 if is_direct else tiling.packets)
         return Kernel((own,), largest.dtype, target.ranks, 1, tiling, boxes)

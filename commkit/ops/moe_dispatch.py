@@ -36,7 +36,7 @@ from commkit.fusions.params import FusedOutput, FusionParams
 from commkit.fusions.quantisers import FP8PerGroup, FP8PerToken
 from commkit.group.group import Group
 from commkit.kernels import plans, tilings
-from commkit.kernels.kernel import WARP, Kernel
+from commkit.kernels.kernel import WARP, Kernel, Tiling
 from commkit.memory.heap import Heap, heap_holding
 from commkit.ops import direct, moe_base
 from commkit.ops.base import Composition, Described, Function, Question, Traffic
@@ -51,6 +51,7 @@ Parts = Sequence[Tensor | None]
 _PARTS = "expert_ids", "weights", "scale", "tensor"  # as csrc/protocol/tokens.cuh sends them
 _LINE_PACKETS = 8  # the row starts at a cache line of the mailboxes
 _MAX_EXPERTS = (1 << 31) - 1
+_CROWDED = Tiling(128, 2, blocks_per_sm=4, streamed=True)
 
 
 def moe_dispatch(
@@ -215,8 +216,10 @@ class MoeDispatch(moe_base.MoeOp):
             packets = max(packets, ceil_div(largest.columns, largest.pack))
             row = target.hardware, largest.rows, packets, tilings.packet_choices()
             tiling = plans.require_tiling(tilings.row_tiling(*row, may_cluster=False), largest)
+        elif is_direct:
+            tiling = Tiling(256, min(4, ceil_div(packets, 256)), blocks_per_sm=3, streamed=True)
         else:
-            tiling = moe_base.token_tiling(target, largest.rows, packets, is_direct)
+            tiling = moe_base.token_tiling(target, largest.rows, packets, _CROWDED)
         constants = ("kParts", len(_PARTS)), ("kQuantises", bool(largest.fusion))
         own = Header("kernels/moe_dispatch" + "_direct" * is_direct, constants)
         boxes = ranks if is_direct else plans.with_escape_masks(ranks * tiling.packets)

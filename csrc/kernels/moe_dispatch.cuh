@@ -32,15 +32,16 @@ KERNEL(Arguments args) {
   FOR_EACH_ROW(index, args.matrix) {
     const Token token(args, index, reducer);
     channel.next_tile();
-    announce(channel, token.route);
+    const Route route = token.find_route(args);
+    announce(channel, route);
     for (int j = 1; j < kRanks; ++j) {
       end_turn();
-      if (!token.route.has(channel.rank_at(j))) continue;
+      if (!route.has(channel.rank_at(j))) continue;
       UNROLL for (int v = 0; v < kPackets; ++v) {
         send_bits(channel, j, own * kPackets + v, token.x[v], token.spot[v].bytes);
       }
     }
-    const u32 coming = hear_peers(channel) | token.route.has(own);
+    const u32 coming = hear_peers(channel) | route.has(own);
     const auto comes = [&](u32 j) { return j < kRanks && (coming >> j & 1); };
 
     for (int first = 0; first < kRanks; first += kShardsAtOnce) {

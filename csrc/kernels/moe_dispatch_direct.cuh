@@ -7,7 +7,7 @@ namespace commkit {
 
 // The ids lie in a token's first piece, so the barrier of this very channel has ordered them.
 DEVICE void note_arrivals(const Arguments& args, u32 token, bool failed) {
-  const u32 sender = thread_index();
+  const u32 sender = thread_index() % kWarp;
   if (sender >= kRanks) return;
   i32* ids = reinterpret_cast<i32*>(args.part[kIds].target[args.team.rank]) +
              (u64{sender} * args.routes.max_tokens + token) * args.top_k;
@@ -26,18 +26,22 @@ KERNEL(Arguments args) {
   agree_on_tensors(channel, args.identity);
   FOR_EACH_ROW(index, args.matrix) {
     const Token token(args, index, reducer);
+    const Route route = token.find_route(args);
     for (u32 j = 0; j < kRanks && !channel.fault; ++j) {
       const u32 holder = channel.rank_at(j);
       UNROLL for (int v = 0; v < kPackets; ++v) {
         token.spot[v].write(args, holder, args.team.rank, token.number, token.x[v],
-                            token.route.has(holder));
+                            route.has(holder));
       }
     }
   }
   channel.barrier();
+  u32 turn = 0;  // the warps take the tokens in turn
   FOR_EACH_ROW(index, args.matrix) {
     const u32 pieces = args.routes.pieces;
-    if (index % pieces == 0) note_arrivals(args, index / pieces, channel.fault);
+    if (index % pieces == 0 && turn++ % (kThreads / kWarp) == thread_index() / kWarp) {
+      note_arrivals(args, index / pieces, channel.fault);
+    }
   }
   end_kernel(channel);
 }

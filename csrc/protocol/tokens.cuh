@@ -42,9 +42,8 @@ DEVICE u32 holder_of(u32 expert, u32 experts) {
   return expert < fuller * (fewest + 1) ? expert / (fewest + 1) : (expert - fuller) / fewest;
 }
 
-DEVICE Route route_of(const Arguments& args, u32 token) {
-  const u32 k = thread_index() % kWarp;
-  const i64 id = token < args.routes.tokens && k < args.top_k ? id_of(args, token, k) : -1;
+// From a warp's ids of one token.
+DEVICE Route route_of(const Arguments& args, i64 id) {
   if (sync_warp_any(id < -1 || id >= args.experts)) return {0, true};
   return {reduce_neighbours<Or>(id < 0 ? 0 : 1u << holder_of(id, args.experts)), false};
 }
@@ -99,7 +98,7 @@ struct Token {
   u32 number, piece;
   Spot spot[kPackets];
   Packets x;
-  Route route;
+  i64 id;
 
   DEVICE Token(const Arguments& args, u32 index, RowReducer& reducer)
       : number(index / args.routes.pieces), piece(index % args.routes.pieces) {
@@ -113,8 +112,15 @@ struct Token {
       spot[v] = Spot(args, piece, v);
       x[v] = spot[v].read(args, number);
     }
-    route = route_of(args, number);
+    const u32 k = thread_index() % kWarp;
+    id = number < args.routes.tokens && k < args.top_k ? id_of(args, number, k) : -1;
+  }
+
+  // Also notes it for the combine. This is the first wait for the loads above.
+  DEVICE Route find_route(const Arguments& args) const {
+    const Route route = route_of(args, id);
     if (piece == 0 && number < args.routes.tokens) write_route(args.routes.sent, number, route);
+    return route;
   }
 };
 

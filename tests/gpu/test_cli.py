@@ -2,7 +2,6 @@ import json
 
 import pytest
 
-from commkit.call import OPS
 from commkit.cli.main import main
 from commkit.cli.tune import TUNABLE
 from commkit.selection import tuning
@@ -23,14 +22,14 @@ def test_routes_follow_what_tune_measured(tmp_path, monkeypatch, capsys):
     monkeypatch.setenv("COMMKIT_TUNING_FILE", str(path := tmp_path / "tuning.json"))
     assert main(["tune", *SWEEP]) == 0
     (rows,) = tuning.read_tables(path).values()
-    families = {OPS[op].family for op in TUNABLE}
-    assert {row["op"] for row in rows if row["backend"] == "ipc:one_shot"} == families
+    ops = set(TUNABLE) - {"all_reduce_rms_norm"}  # which is timed as fused_all_reduce
+    assert {row["op"] for row in rows if row["backend"] == "ipc:one_shot"} == ops
 
     monkeypatch.setenv("COMMKIT_TUNING_FILE", str(path))  # tune unsets it
     capsys.readouterr()
     assert main(["doctor", "--ranks", "2", "--json"]) == 0
     routes = json.loads(capsys.readouterr().out)["routes"]
-    for op in families:
+    for op in ops:
         measured = sorted((r["bytes"], r["us"], r["backend"]) for r in rows if r["op"] == op)
         fastest = [backend for *cell, backend in measured if tuple(cell) == measured[0][:2]]
         assert routes[op]["1"] in fastest, op
