@@ -4,7 +4,6 @@ import contextlib
 import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -14,6 +13,7 @@ from commkit.config import read_config
 from commkit.group.group import Group
 from commkit.group.membership import identify, join, resolve_device
 from commkit.group.topology import under_mps
+from commkit.ops.base import Function
 from commkit.testing import Ranks
 
 MAX_STARTED_RANKS = 48  # the most clients that MPS takes
@@ -24,7 +24,7 @@ class World:
     size: int
     on_gpu: bool
     speaks: bool  # one process prints and writes files
-    run: Callable[..., Any]  # a function on every rank; returns one rank's result
+    run: Function  # a function on every rank; returns one rank's result
 
     def tokens(self, given: list[int] | None) -> list[int]:
         return given or [1, 8, 32, 128, 512, 2048][: 6 if self.on_gpu else 5]

@@ -2,7 +2,6 @@
 
 from abc import abstractmethod
 from collections.abc import Hashable, Sequence
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -53,7 +52,7 @@ class PairOp(RowsOp):
     """It returns two new tensors. Its operands are its `args`, and then those two."""
 
     @abstractmethod
-    def invoke(self, method: Function, group: object, *args: Any) -> tuple[Tensor, Tensor]:
+    def invoke(self, method: Function, group: object, *args: object) -> tuple[Tensor, Tensor]:
         """Calls the public function, or a provider's method."""
 
     def key(self, *args: object) -> Hashable:
