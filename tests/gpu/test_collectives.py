@@ -84,6 +84,7 @@ def test_hierarchical_collectives(ranks):
 
 
 def interleaved():
+    commkit.shutdown()  # other tests' groups would count
     shapes = [(1,), (4096, 8192), (7,), (1, 7168), (300, 1031), (8, 7168), (128, 7168), (513,)]
     for turn, shape in enumerate(shapes):
         for backend in ("ipc:one_shot", "ipc:two_shot", "ipc:staged", "triton_rsag"):
