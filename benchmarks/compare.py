@@ -50,6 +50,7 @@ OPS = (
 )
 LIBRARIES = list(BUILDERS | ROUND_TRIP_BUILDERS)
 VOCABULARY = 128_256
+NCCL_AT_ITS_BEST = {"NCCL_GRAPH_MIXING_SUPPORT": "0"}  # or its graphs hold events between calls
 HANG_SECONDS = 8.0
 COMPILE_SECONDS = 900.0
 
@@ -237,7 +238,7 @@ def main() -> None:
     hung: set[object] = set()
     for size in args.ranks:
         shared = torch.cuda.device_count() < size
-        with Ranks(size, env=shared_gpu_env(size)) as ranks:
+        with Ranks(size, env=shared_gpu_env(size) | NCCL_AT_ITS_BEST) as ranks:
             versions = ranks.run(describe)[0]
             for op, hidden, tokens in itertools.product(args.ops, args.hidden, args.tokens):
                 if op.startswith(("token_", "all_to")) and tokens % size:

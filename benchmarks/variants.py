@@ -81,7 +81,8 @@ def starves_on_one_gpu(library: str, variant: Variant, cell: Cell) -> bool:
     """Kernels that need all their blocks resident, which an MPS share does not promise."""
     two_shot = variant.algorithm.startswith(("2shot", "two_shot"))
     if cell.shared_gpu and library == "sglang push":
-        return cell.ranks == 8 and not variant.algorithm.endswith("cluster 1")
+        is_crowded = cell.ranks == 8 or cell.tokens >= 128
+        return is_crowded and not variant.algorithm.endswith("cluster 1")
     if not cell.shared_gpu or library not in ("sglang", "flashinfer"):
         return False
     if two_shot and variant.pdl and cell.ranks == 8:

@@ -1,5 +1,6 @@
 """Calibration, on providers whose times are known because the clock is simulated."""
 
+import collections
 import os
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
@@ -9,10 +10,13 @@ import torch
 from helpers import captured, configured, full, rank
 
 import commkit
+from commkit import _torch
 from commkit.backends.self_test import check_mixed_calls
 from commkit.backends.shm import ShmBackend
 from commkit.cli.world import world_group
+from commkit.group.described import TOPOLOGIES, DescribedGroup
 from commkit.selection import calibration, tuning
+from commkit.selection.router import router_of
 from commkit.testing import RankError, Ranks
 
 ROW = 7168
@@ -62,6 +66,49 @@ def test_it_corrects_the_model_once(cpu, tmp_path):
     assert {row["op"] for row in tuning.read_tables(path)["2 ranks, CPU"]} > {"all_reduce"}
     path.write_bytes(path.read_bytes()[:100])
     assert all(routes == BEST and timed for routes, timed in run(start, tmp_path))
+
+
+def on_a_busy_host(cache, delay_us):
+    """Rank 1 is held up in the first look at each size's best route, and in three of its rounds."""
+    seen = collections.Counter()
+
+    def disturbed(self, run, calls):
+        nbytes, label = run.func.__self__.call.nbytes, run.args[2]
+        seen[run] += 1
+        is_best = true_us(label, nbytes) == min(true_us(each, nbytes) for each in BEST)
+        is_late = rank() == 1 and is_best and seen[run] in (1, 3, 4, 6)
+        return simulated(self, run, calls) + is_late * delay_us
+
+    return start(cache, timer=disturbed)[0]
+
+
+@pytest.mark.parametrize("delay_us", [2e3, 1e5])
+def test_a_busy_host_does_not_change_the_routes(cpu, tmp_path, delay_us):
+    assert cpu(2).run(on_a_busy_host, tmp_path, delay_us) == [BEST] * 2
+
+
+def test_the_gpu_is_held_until_a_slow_host_has_queued_its_calls():
+    clock, held_us = [0.0], []
+
+    def run():
+        clock[0] += 300e-6
+
+    with (
+        mock.patch.object(calibration.time, "perf_counter", lambda: clock[0]),
+        mock.patch.object(_torch, "hold_stream", lambda cycles: held_us.append(cycles / 2000)),
+        mock.patch.multiple(torch.cuda, device=mock.MagicMock(), Event=mock.MagicMock()),
+    ):
+        timer = calibration.Calibration(None, mock.Mock())
+        timer._time(run, 1), timer._time(run, 16)
+    assert held_us[0] < 2 * 300 and held_us[1] > 17 * 300
+
+
+def test_a_route_is_timed_at_every_size_or_at_none():
+    """On PCIe the model puts `staged` among its first four at one token only."""
+    group = DescribedGroup("a host", TOPOLOGIES["4xL40S-pcie"])
+    found = calibration.Calibration(router_of(group), group).candidates()
+    labels = [{o.label for o in options} for _, call, options in found if call.op == "all_reduce"]
+    assert "ipc:staged" in labels[0] and labels == [labels[0]] * 5
 
 
 def test_the_first_ranks_cache_counts(cpu, tmp_path):

@@ -4,7 +4,6 @@ Every decision here follows from values that all ranks have exchanged, so they m
 """
 
 import hashlib
-import statistics
 import time
 from collections.abc import Callable
 from functools import partial
@@ -14,7 +13,7 @@ from typing import TYPE_CHECKING
 import torch
 
 from commkit import _torch
-from commkit.call import OPS
+from commkit.call import OPS, Call
 from commkit.cases import Case, Problem
 from commkit.config import log
 from commkit.errors import ConfigError, UnsupportedError
@@ -33,9 +32,11 @@ _HIDDEN = 7168
 _TOKENS = 1, 512, 64, 8, 2048  # both ends first, in case time runs out
 _MOST_BYTES = {True: 256 << 20, False: 64 << 20}  # of all ranks' inputs, on a GPU and on the CPU
 _SECONDS = 5.0
-_CONTENDERS, _ROUNDS, _ROUND_US, _MOST_CALLS = 4, 5, 5000, 30
-_HOPELESS = 4  # one that a first look finds so many times slower than the best is not timed again
-_HOST_CYCLES = 200_000  # of the GPU, more than the host needs for a call
+_CONTENDERS, _LOOKS, _ROUNDS, _ROUND_US, _MOST_CALLS = 4, 2, 5, 3000, 16
+_HOPELESS = 4  # a costly route that is so many times slower than the best gets only the first looks
+_LEAST_HOLD_US, _MOST_HOLD_US, _CYCLES_PER_US = 100, 1000, 2000  # for which the GPU waits, a call
+
+Run = Callable[[], object]
 
 
 def is_wanted(group: Group) -> bool:
@@ -67,6 +68,7 @@ class Calibration:
         self._router, self._group = router, group
         self._rows: tuning.Rows = []
         self._seconds, self._is_worth_keeping = 0.0, True
+        self._hold_us: dict[Run, float] = {}  # of this rank alone
 
     def run(self) -> tuning.Rows:
         """Collective. The calls are commkit's own, so they do not put the group in use."""
@@ -87,17 +89,26 @@ class Calibration:
                 log.info("the next start will calibrate again: %s", error)
         return self._rows
 
+    def candidates(self) -> list[tuple[Case, Call, list[Option]]]:
+        """A route that the model favours at one size is timed at all, as the model may be wrong."""
+        group, contenders = self._group, self._router.contenders
+        cases = [OPS[op].timed_case(n, _HIDDEN, group.size) for n in _TOKENS for op in _OPS]
+        most = _MOST_BYTES[group.topology.on_gpu] // group.size
+        calls = [(case, Problem(case, group.size, "meta").call) for case in cases]
+        calls = [(case, call) for case, call in calls if call.nbytes <= most]
+        favoured = {(call.op, o.label) for _, call in calls for o in contenders(call, _CONTENDERS)}
+        return [
+            (case, call, [o for o in contenders(call) if (call.op, o.label) in favoured])
+            for case, call in calls
+        ]
+
     def _plan(self) -> list[tuple[Case, list[Option]]]:
         """What to time, with its providers set up and its kernels compiled side by side."""
-        group, router, plan = self._group, self._router, []
-        cases = [OPS[op].timed_case(n, _HIDDEN, group.size) for n in _TOKENS for op in _OPS]
-        for case in cases:
-            call = Problem(case, group.size, "meta").call
-            if call.nbytes * group.size <= _MOST_BYTES[group.topology.on_gpu]:
-                found = [
-                    o for o in router.contenders(call, _CONTENDERS) if router.set_up(o.backend)
-                ]
-                plan.append((case, call, found))
+        group, router = self._group, self._router
+        plan = [
+            (case, call, [option for option in found if router.set_up(option.backend)])
+            for case, call, found in self.candidates()
+        ]
         with loader.together(group):
             for _, call, found in plan:
                 for option in found:
@@ -113,25 +124,31 @@ class Calibration:
             log.warning("%s leaves %s of %s out: %s", group.name, case.op, case.shape, error)
             self._is_worth_keeping = False
             return
-        runs = {
+        runs: dict[str, Run] = {
             option.label: partial(problem.run, group.rank, group, option.label)
             for option in contenders
             if self._is_right(problem, option)
         }
-        times = dict(
-            zip(runs, self._slowest([self._time(run, 1) for run in runs.values()]), strict=True)
-        )
-        best = min(times.values(), default=0.0)
-        close = [label for label, us in times.items() if us < _HOPELESS * best]
-        calls = max(1, min(_MOST_CALLS, int(_ROUND_US / max(best, 1))))
-        samples = [self._time(runs[label], calls) for _ in range(_ROUNDS) for label in close]
-        *samples, seconds = self._slowest([*samples, time.monotonic() - start])
-        times |= {
-            label: statistics.median(samples[i :: len(close)]) for i, label in enumerate(close)
+        times = self._fastest(runs, dict.fromkeys(runs, 1), _LOOKS)
+        limit = max(_HOPELESS * min(times.values(), default=0.0), _ROUND_US)
+        calls = {
+            label: max(1, min(_MOST_CALLS, int(_ROUND_US / max(us, 1))))
+            for label, us in times.items()
+            if us < limit
         }
+        times |= self._fastest(runs, calls, _ROUNDS)
         row = {"op": case.op, "bytes": problem.call.nbytes}
         self._rows += [row | {"backend": label, "us": round(us, 3)} for label, us in times.items()]
-        self._seconds += seconds
+        self._seconds += self._slowest([time.monotonic() - start])[0]
+        self._hold_us.clear()  # its keys keep the problem's tensors
+
+    def _fastest(
+        self, runs: dict[str, Run], calls: dict[str, int], rounds: int
+    ) -> dict[str, float]:
+        """Each one's best round, since a busy host only ever adds time."""
+        own = [self._time(runs[label], n) for _ in range(rounds) for label, n in calls.items()]
+        samples = self._slowest(own)
+        return {label: min(samples[i :: len(calls)]) for i, label in enumerate(calls)}
 
     def _problem(self, case: Case) -> Problem:
         group = self._group
@@ -157,7 +174,7 @@ class Calibration:
         by_rank = self._group.bootstrap.exchange("calibration's times", values)
         return [max(each) for each in zip(*by_rank, strict=True)]
 
-    def _time(self, run: Callable[[], object], calls: int) -> float:
+    def _time(self, run: Run, calls: int) -> float:
         """Microseconds a call, after one that brings the ranks into step."""
         if not self._group.topology.on_gpu:
             run()
@@ -169,11 +186,14 @@ class Calibration:
         # would do that too, but a capture could break what the caller's other threads are doing.
         with torch.cuda.device(self._group.device):
             start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-            _torch.hold_stream((calls + 1) * _HOST_CYCLES)
+            hold_us, began = self._hold_us.get(run, _LEAST_HOLD_US), time.perf_counter()
+            _torch.hold_stream(int((calls + 1) * hold_us * _CYCLES_PER_US))
             run()
             start.record()
             for _ in range(calls):
                 run()
             end.record()
+            host_us = (time.perf_counter() - began) * 1e6 / (calls + 1)
             end.synchronize()
+        self._hold_us[run] = min(max(2 * host_us, _LEAST_HOLD_US), _MOST_HOLD_US)
         return start.elapsed_time(end) * 1e3 / calls

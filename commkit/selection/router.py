@@ -206,8 +206,8 @@ class Router(Resource):
                 log.warning("%s cannot use %s: %s", self._group.name, name, error)
         return not self.unavailable[name]
 
-    def contenders(self, call: Call, most: int) -> list[Option]:
-        """The model's first few, its choice and NCCL's best. None where an override decides."""
+    def contenders(self, call: Call, most: int | None = None) -> list[Option]:
+        """The model's first `most`, its choice and NCCL's best. None where an override decides."""
         if self._group.config.preference(call.op)[1][:1] not in ((), ("auto",)):
             return []
         largest, distinct = size_class(call), dict[object, Option]()
