@@ -48,7 +48,10 @@ def test_a_peer_on_its_own_memory_meets_tensors_from_empty():
     assert report.speed_up(cell) == 2
 
 
-def test_the_published_speed_up_follows_from_the_results():
+@pytest.mark.parametrize(
+    ("op", "published"), [("all_reduce_rmsnorm", 1.69), ("moe_round_trip", 1.38)]
+)
+def test_the_published_speed_up_follows_from_the_results(op, published):
     rows = json.loads(Path(report.__file__).with_name("results").joinpath("h200.json").read_text())
-    cells = report.by_cell(rows)["all_reduce_rmsnorm", 7168, "bfloat16"].values()
-    assert round(statistics.geometric_mean(map(report.speed_up, cells)), 2) == 1.69
+    cells = report.by_cell(rows)[op, 7168, "bfloat16"].values()
+    assert round(statistics.geometric_mean(map(report.speed_up, cells)), 2) == published
