@@ -48,15 +48,14 @@ def edge_problems(ranks, where):
             x[1] = 0
         yield problem
     # Rows of ones norm to the weight itself, here the largest that each scale covers.
-    case = Case(
-        "fused_all_reduce", (2, 64), torch.float32, quant=commkit.MXFP8(), options={"eps": 0}
-    )
-    problem = Problem(case, ranks, where)
-    for x in problem.inputs:
-        x.zero_()
-    problem.params[0].residual.fill_(1)
-    problem.params[0].norm_weight.fill_(448)[32:] /= 64
-    yield problem
+    for quant in (commkit.MXFP8(), commkit.FP8PerGroup(32, power_of_two=True)):
+        case = Case("fused_all_reduce", (2, 64), torch.float32, quant=quant, options={"eps": 0})
+        problem = Problem(case, ranks, where)
+        for x in problem.inputs:
+            x.zero_()
+        problem.params[0].residual.fill_(1)
+        problem.params[0].norm_weight.fill_(448)[32:] /= 64
+        yield problem
 
 
 def argmax_edges(where):

@@ -63,7 +63,10 @@ def test_it_corrects_the_model_once(cpu, tmp_path):
     assert run(start, tmp_path) == [(BEST, 0)] * 2
 
     (path,) = tmp_path.iterdir()
-    assert {row["op"] for row in tuning.read_tables(path)["2 ranks, CPU"]} > {"all_reduce"}
+    rows = tuning.read_tables(path)["2 ranks, CPU"]
+    assert {row["op"] for row in rows} > {"all_reduce"}
+    slowest = [true_us(row["backend"], row["bytes"]) * 1.01 for row in rows]  # rank 1's
+    assert [row["us"] for row in rows] == pytest.approx(slowest, abs=1e-3)
     path.write_bytes(path.read_bytes()[:100])
     assert all(routes == BEST and timed for routes, timed in run(start, tmp_path))
 

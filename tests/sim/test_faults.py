@@ -47,6 +47,11 @@ PLANTED = {
         ("channel.stage(j, rank, place", "channel.stage(j, 0, place"),
         [Case("fused_all_reduce", (110, 4096))],
     ),
+    "a direct kernel that ends while its peer still reads": (
+        "kernels/reduce_scatter_direct.cuh",
+        ("  channel.barrier();", ""),
+        [Case("token_reduce_scatter", (3, 1024), counts=(3, 0))] * 3,
+    ),
     "a store past the end": (
         "core/tile.cuh",
         ("(at, p, column < width)", "(at, p, true)"),
@@ -86,7 +91,8 @@ def run_seeds(cases, algorithm, **options):
 @pytest.mark.parametrize("fault", PLANTED)
 def test_a_planted_fault_is_caught(fault, tmp_path):
     header, (right, wrong), cases = PLANTED[fault]
-    multicast, algorithm = "multicast" in fault, "staged" if "staged" in fault else "one_shot"
+    algorithm = next((name for name in ("staged", "direct") if name in fault), "one_shot")
+    multicast = "multicast" in fault
     run_seeds(cases, algorithm, multicast=multicast)
 
     headers = shutil.copytree(csrc(), tmp_path / "csrc")

@@ -161,6 +161,20 @@ def test_every_quantiser_on_zeros_and_extremes():
     sim.run()
 
 
+def test_a_sandwich_without_a_residual_keeps_the_sign_of_a_zero():
+    sim, problem = (
+        Simulator(2, 1),
+        Problem(Case(NORM, (1, 64), sandwich=True, residual=False), 2, "cpu"),
+    )
+    for x in problem.inputs:
+        x[:, 0] = 0
+    problem.params[0].inner_norm_weight[0] = -1
+    queued = sim.queue(None, problem=problem)
+    sim.run()
+    assert problem.expected(0).residual[0, 0].signbit()
+    assert queued.results[0].residual[0, 0].signbit()
+
+
 def test_argmax_on_ties_zeros_infinities_and_nans():
     sim = Simulator(3, 1)
     sim.queue(None, problem=argmax_edges("cpu"))

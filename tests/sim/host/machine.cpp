@@ -294,7 +294,13 @@ void check(const void* at, u64 bytes, u64 alignment, bool writes) {
   if (region.kind > kOutput) fail("a plain access to a window");
   if (writes && region.kind == kInput) fail("a store to an input");
   if (writes && block->signalled) fail("a store after the signal to the next grid");
-  if (region.rank >= 0 && region.rank != block->stream->rank) launch().counts->sent_bytes += bytes;
+  if (region.rank < 0 || region.rank == block->stream->rank) return;
+  launch().counts->sent_bytes += bytes;
+  for (const auto& [id, owner] : machine->streams) {
+    const bool runs = owner.rank == region.rank && owner.next_block > 0;
+    if (runs && owner.queue.front().number == launch().number) return;
+  }
+  fail("an access to a peer's tensor outside that peer's launch");
 }
 
 void load(const u32* at, u32* words, int count) {
