@@ -168,6 +168,35 @@ def test_eager_models_get_the_fusion(engine):
     assert engine.run(eager_helpers)[0] == [[3, 2], [4, 4]]
 
 
+def kimis_latent_norm():
+    from vllm import _custom_ops
+
+    from commkit.integrations.vllm import communicator
+
+    for name in dir(_custom_ops):  # the model's modules ask the compiled kernels what they support
+        if name.startswith("cutlass") and "support" in name:
+            setattr(_custom_ops, name, lambda *_: False)
+    # The package's own code imports attention kernels, which need a driver.
+    package = importlib.util.find_spec("vllm.models.kimi_k3")
+    sys.modules[package.name] = importlib.util.module_from_spec(package)
+    model = mock.Mock(architecture="KimiK3ForConditionalGeneration", dtype=torch.float32)
+    model.get_hidden_size.return_value = model.get_vocab_size.return_value = 8
+    config = mock.Mock(model_config=model, **{"scheduler_config.max_num_batched_tokens": 2})
+    with mock.patch.object(communicator, "get_current_vllm_config_or_none", lambda: config):
+        group = coordinator("tp")
+    from vllm.models.kimi_k3.nvidia.latent_moe_runner import LatentMoERunner
+
+    norm = types.SimpleNamespace(weight=torch.full((2,), 5.0), variance_epsilon=0)
+    runner, x = mock.Mock(**{"moe_config.tp_size": 2}), torch.tensor([[1.0, 7.0]]) * rank()
+    result = LatentMoERunner.allreduce_norm_latent_out(runner, x, norm)
+    group.destroy()
+    return result.tolist()
+
+
+def test_kimis_latent_moe_gets_the_fusion(engine):
+    assert engine.run(kimis_latent_norm) == [[[1, 7]]] * 2
+
+
 def quantisers():
     """As vLLM traces them: its torch form, or its kernel's schema, which needs no driver."""
     from vllm.model_executor.layers.quantization.input_quant_fp8 import QuantFP8

@@ -33,6 +33,11 @@ def _limits(ranks: int) -> tuple[torch.dtype, int, int]:
     )
 
 
+def _serves_kimi() -> bool:
+    model = getattr(get_current_vllm_config_or_none(), "model_config", None)
+    return model is not None and model.architecture.startswith(("KimiK3", "KimiLinear"))
+
+
 @overriding
 class CommkitCommunicator(CudaCommunicator):
     """Point-to-point calls and all other groups stay with vLLM and `pynccl_comm`."""
@@ -57,6 +62,8 @@ class CommkitCommunicator(CudaCommunicator):
             fused_op.groups[self.unique_name] = self.cpu_group
             if eager_models := hooks("eager_models", "the fused norm of eager models"):
                 eager_models.install(self.cpu_group)
+                if _serves_kimi():  # whose modules are too heavy to import for every model
+                    hooks("kimi", "the fused norm of Kimi's latent MoE")
             what += " and the fused norm"
         if self.global_rank == 0:
             provider = router_of(group).choose(Call("all_reduce", dtype, group.size, 1, 8)).backend
