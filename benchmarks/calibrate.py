@@ -21,11 +21,10 @@ from commkit.call import OPS
 from commkit.cases import Case, Problem
 from commkit.cli.timing import time_eager, time_in_turns
 from commkit.cli.world import hardware, world_group
-from commkit.selection import choice
+from commkit.selection import calibration, choice
 from commkit.selection.router import router_of
 from commkit.testing import Ranks
 
-CALIBRATED = "all_reduce", "fused_all_reduce", "token_all_gather", "token_reduce_scatter"
 # What the wrong model makes of each estimate.
 ERRORS = {"ipc:one_shot": 0.1, "ipc:two_shot": 2, "ipc:staged": 4, "shm:default": 1000}
 ROUNDS = 3
@@ -65,7 +64,9 @@ def measure() -> list[str]:
     group = world_group()
     counts = (2, 8, 32, 128, 512, 2048)[: 5 + group.topology.on_gpu]
     cases = [
-        OPS[op].workload(n, 7168, torch.bfloat16, group.size) for op in CALIBRATED for n in counts
+        OPS[op].workload(n, 7168, torch.bfloat16, group.size)
+        for op in calibration._OPS
+        for n in counts
     ]
     (_, modelled), (first, _), (second, found) = (
         start(mode, cases) for mode in ("off", "on", "on")

@@ -162,10 +162,8 @@ def test_every_quantiser_on_zeros_and_extremes():
 
 
 def test_a_sandwich_without_a_residual_keeps_the_sign_of_a_zero():
-    sim, problem = (
-        Simulator(2, 1),
-        Problem(Case(NORM, (1, 64), sandwich=True, residual=False), 2, "cpu"),
-    )
+    sim = Simulator(2, 1)
+    problem = Problem(Case(NORM, (1, 64), sandwich=True, residual=False), 2, "cpu")
     for x in problem.inputs:
         x[:, 0] = 0
     problem.params[0].inner_norm_weight[0] = -1
