@@ -7,20 +7,22 @@ import torch
 from torch import Tensor
 
 from commkit import reference
-from commkit.call import Call, Header, Layout, Place, Runner, Shape
+from commkit.call import Call, Header, Layout, Place, Runner, Shape, ceil_div, round_up
 from commkit.cases import Case, Problem
 from commkit.checks import REAL_DTYPES, check_flag, check_tensor
 from commkit.dispatch import BackendLike, GroupLike, run
 from commkit.errors import UnsupportedError
 from commkit.group.group import Group
-from commkit.kernels.kernel import Kernel, Tiling
+from commkit.kernels import tilings
+from commkit.kernels.kernel import WARP, Kernel
 from commkit.kernels.plans import Target
 from commkit.ops import plain
 from commkit.ops.base import Composition, Described, Function, Question, Traffic
 from commkit.ops.several import PairOp, gather_of_rows
 from commkit.packing import pack, unpack
 
-_MAX_RANKS, _MAX_PACKETS = 8, 1 << 31  # a thread holds every rank's packet, and counts in 32 bits
+_MAX_RANKS, _MAX_THREADS = 8, 1 << 31  # a thread holds every rank's packet, and counts in 32 bits
+_LEAST_SPAN = 8  # a thread for each rank, and a cache line of packets
 
 
 def merge_attention(
@@ -48,6 +50,18 @@ def _merge_in_torch(outputs: Tensor, lses: Tensor, output: Tensor, lse: Tensor) 
     weighted, total = (sum(each, torch.zeros_like(each[0])) for each in (terms, weights))
     output.copy_(weighted / total.masked_fill(total == 0, 1)[..., None])
     torch.add(largest, total.double().log().float(), out=lse)
+
+
+def _span(head_packets: int, held: int) -> int:
+    """The neighbouring threads that share a head's weights."""
+    return min(WARP, max(_LEAST_SPAN, 1 << (ceil_div(head_packets, held) - 1).bit_length()))
+
+
+def _threads(call: Call, held: int) -> int:
+    """That the output takes, if each holds so many packets."""
+    size, own = call.widths
+    packets = size // call.pack
+    return call.rows * own // size * round_up(ceil_div(packets, held), _span(packets, held))
 
 
 class MergeAttention(PairOp):
@@ -83,22 +97,29 @@ class MergeAttention(PairOp):
     def kernel(self, largest: Call, protocol: str, target: Target) -> Kernel:
         if largest.is_ragged:
             raise UnsupportedError(f"a head of {largest.widths[0]} ends inside a packet")
-        if target.ranks > _MAX_RANKS or largest.numel // largest.pack > _MAX_PACKETS:
-            raise UnsupportedError(f"its kernel takes up to {_MAX_RANKS} ranks and 32 GiB")
-        parts, tiling = (Header("kernels/merge_attention"),), Tiling(128, 1, 1, 3, one_row=True)
-        return Kernel(parts, largest.dtype, target.ranks, 1, tiling, 2 * target.ranks)
+        ranks, (size, own), threads = target.ranks, largest.widths, _threads(largest, 1)
+        if ranks > _MAX_RANKS or threads > _MAX_THREADS:
+            raise UnsupportedError(f"its kernel takes up to {_MAX_RANKS} ranks and 2**31 packets")
+        packets = size // largest.pack
+        most = max(1, min(packets // _LEAST_SPAN, _MAX_RANKS // ranks))
+        choices = [held for held in tilings.packet_choices() if held <= most]
+        tiling = tilings.flat_tiling(target.hardware, threads, choices, ranks)
+        constants = {
+            "kHeads": largest.columns // size,
+            "kOwnHeads": own // size,
+            "kHeadPackets": packets,
+            "kSpan": _span(packets, tiling.packets),
+        }
+        parts = (Header("kernels/merge_attention", tuple(constants.items())),)
+        return Kernel(parts, largest.dtype, ranks, 1, tiling, ranks * tiling.packets + 1)
 
     def extent(self, call: Call, kernel: Kernel) -> tuple[int, list[int]]:
-        return kernel.tiling.threads, [call.rows * call.widths[1] // call.pack]  # in packets
+        return kernel.tiling.threads, [_threads(call, kernel.tiling.packets)]
 
     def setter(self, call: Call, kernel: Kernel, group: Group) -> Function:
-        size, own = call.widths
-        sizes = call.columns // size, own // size, size // call.pack
-
         def set_heads(args: Structure, x: Tensor, lse: Tensor, _: bool, *results: Tensor) -> None:
             args.input, args.lse = x.data_ptr(), lse.data_ptr()
             args.output, args.lse_out = results[0].data_ptr(), results[1].data_ptr()
-            args.heads, args.own_heads, args.head_packets = sizes
 
         return set_heads
 

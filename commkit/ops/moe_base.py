@@ -15,9 +15,9 @@ from commkit.ops import direct
 from commkit.ops.several import RowsOp
 
 
-def set_routes(args: Structure, received: Tensor, sent: Tensor, pieces: int) -> None:
+def set_routes(args: Structure, received: Tensor, sent: Tensor) -> None:
     args.received, args.max_tokens = received.data_ptr(), received.shape[0]
-    args.sent, args.tokens, args.pieces = sent.data_ptr(), sent.shape[0], pieces
+    args.sent, args.tokens = sent.data_ptr(), sent.shape[0]
 
 
 def require_few_ranks(target: Target) -> None:

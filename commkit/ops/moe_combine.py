@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from commkit import reference
-from commkit.call import Call, Header, Layout, Place, Runner, ceil_div
+from commkit.call import Call, Header, Layout, Place, Runner, ceil_div, round_up
 from commkit.cases import Case, Problem, require_same_numbers
 from commkit.checks import MAX_HIDDEN, REAL_DTYPES, check_tensor, check_width
 from commkit.dense import dense
@@ -24,7 +24,6 @@ from commkit.ops.base import Composition, Described, Function, Question, Traffic
 from commkit.outputs import Outputs, filled
 from commkit.records import signature
 
-_DIRECT = Header("kernels/moe_combine_direct")
 _CROWDED = Tiling(128, 1, blocks_per_sm=6, streamed=True)
 
 
@@ -45,10 +44,6 @@ def moe_combine(
         raise ValueError("dispatched must have come from moe_dispatch, or have been its out")
     args = expert_output, dispatched._received, dispatched._sent, out
     return run(_COMBINE, dispatched._group, backend, args)
-
-
-def _pieces(call: Call, kernel: Kernel) -> int:
-    return ceil_div(call.columns, kernel.tiling.row_packets * call.pack)
 
 
 def _check_out(out: Tensor, like: Layout | Tensor, device: torch.device) -> Tensor:
@@ -110,21 +105,22 @@ class MoeCombine(moe_base.MoeOp):
             tiling = Tiling(128, held, blocks_per_sm=7 if target.ranks <= 8 else 4)
         else:
             tiling = moe_base.token_tiling(target, largest.rows, packets, _CROWDED)
-        own = _DIRECT if is_direct else Header("kernels/moe_combine")
+        pieces = "kPieces", ceil_div(packets, tiling.row_packets)
+        own = Header("kernels/moe_combine" + "_direct" * is_direct, (pieces,))
         boxes = target.ranks * (1 if is_direct else tiling.packets)
         return Kernel((own,), largest.dtype, target.ranks, 1, tiling, boxes)
 
     def extent(self, call: Call, kernel: Kernel) -> tuple[int, list[int]]:
         columns = kernel.tiling.row_packets * call.pack
-        return columns, [call.rows * _pieces(call, kernel) * columns]
+        return columns, [call.rows * round_up(call.columns, columns)]
 
     def setter(self, call: Call, kernel: Kernel, group: Group) -> Function:
-        pieces, is_direct = _pieces(call, kernel), kernel.parts[-1] == _DIRECT
+        is_direct = direct.is_direct(kernel)
 
         def set_rows(
             args: Structure, x: Tensor, received: Tensor, sent: Tensor, out: Tensor
         ) -> None:
-            moe_base.set_routes(args, received, sent, pieces)
+            moe_base.set_routes(args, received, sent)
             args.output, args.width = out.data_ptr(), call.columns
             if is_direct:
                 args.identity, (args.inputs[:],) = direct.locate(group, call, x)

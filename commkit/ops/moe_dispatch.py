@@ -109,8 +109,8 @@ def _first_of_row(call: Call) -> int:
     return round_up(call.widths[0] // call.pack, _LINE_PACKETS)
 
 
-def _pieces(call: Call, kernel: Kernel) -> int:
-    return ceil_div(_first_of_row(call) + _row_packets(call), kernel.tiling.row_packets)
+def _pieces(call: Call, tiling: Tiling) -> int:
+    return ceil_div(_first_of_row(call) + _row_packets(call), tiling.row_packets)
 
 
 class MoeDispatch(moe_base.MoeOp):
@@ -220,32 +220,36 @@ class MoeDispatch(moe_base.MoeOp):
             tiling = Tiling(256, min(4, ceil_div(packets, 256)), blocks_per_sm=3, streamed=True)
         else:
             tiling = moe_base.token_tiling(target, largest.rows, packets, _CROWDED)
-        constants = ("kParts", len(_PARTS)), ("kQuantises", bool(largest.fusion))
-        own = Header("kernels/moe_dispatch" + "_direct" * is_direct, constants)
+        constants = {
+            "kParts": len(_PARTS),
+            "kQuantises": bool(largest.fusion),
+            "kPieces": _pieces(largest, tiling),
+            "kMixedPackets": ceil_div(_first_of_row(largest), tiling.threads),
+        }
+        own = Header("kernels/moe_dispatch" + "_direct" * is_direct, tuple(constants.items()))
         boxes = ranks if is_direct else plans.with_escape_masks(ranks * tiling.packets)
         dtype = largest.dtype if largest.fusion else torch.uint8
         return Kernel((quantiser, own), dtype, ranks, 1, tiling, boxes)
 
     def extent(self, call: Call, kernel: Kernel) -> tuple[int, list[int]]:
-        return call.columns, [call.numel * _pieces(call, kernel)]
+        return call.columns, [call.numel * _pieces(call, kernel.tiling)]
 
     def setter(self, call: Call, kernel: Kernel, group: Group) -> Function:
-        pieces, rank = _pieces(call, kernel), group.rank
-        is_direct = kernel.parts[-1].path.endswith(direct.DIRECT)
+        rank, is_direct = group.rank, direct.is_direct(kernel)
 
         def set_tokens(args: Structure, inputs: Parts, targets: Parts, *rest: Any) -> None:
             (received, sent, quant), (ids, *_, x), parts, first = rest, inputs, args.part[:], 0
             assert ids is not None
             for part, source, target in zip(parts, inputs, targets, strict=True):
-                part.source, part.target[rank], part.first = address(source), address(target), first
+                part.source, part.target[0], part.first = address(source), address(target), first
                 part.bytes = width = 0 if target is None else row_bytes(target)
                 first += ceil_div(width, PACKET_BYTES)
             parts[-1].first = _first_of_row(call)
             args.experts, args.top_k, args.id_words = call.detail, ids.shape[1], ids.itemsize // 4
-            moe_base.set_routes(args, received, sent, pieces)
+            moe_base.set_routes(args, received, sent)
             if quant:
                 for part in parts[2:]:
-                    part.source = part.target[rank] + rank * call.rows * part.bytes
+                    part.source = part.target[0] + rank * call.rows * part.bytes
                 args.input, args.scale, args.quant = address(x), parts[2].source, parts[3].source
                 quant.set_arguments(args, call.rows, call.columns)
             if is_direct:
@@ -254,7 +258,7 @@ class MoeDispatch(moe_base.MoeOp):
                 ]
                 args.identity, addresses = direct.locate(group, call, *[each for _, each in used])
                 for (part, _), on_every_rank in zip(used, addresses, strict=True):
-                    part.target[:] = on_every_rank
+                    part.target[:] = on_every_rank[rank:] + on_every_rank[:rank]
 
         return set_tokens
 

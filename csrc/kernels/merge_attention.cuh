@@ -1,6 +1,10 @@
-// Joins every rank's attention over its part of the context: one trip, a packet a thread.
+// Joins every rank's attention over its part of the context, in one trip.
+//
+// A span of kSpan neighbouring threads holds a head of kHeadPackets, or a part of one. Its thread j
+// trades the lse with rank_at(j), and works out that rank's weight for all of them.
 #pragma once
 #include "core/kernel.cuh"
+#include "core/row_reducer.cuh"
 
 namespace commkit {
 
@@ -9,62 +13,78 @@ struct Arguments {
   const float* lse;
   Element* output;
   float* lse_out;
-  u32 heads, own_heads;  // of a token in the input, and in the output
-  u32 head_packets;
-  Matrix matrix;  // of the output's packets
+  Matrix matrix;  // of the threads that have work
   Team team;
 };
 
-// A box for each rank's packet, and then one for each rank's lse.
-static_assert(kBoxes >= 2 * kRanks && kPackets == 1);
+constexpr int kSpansPerHead = (kHeadPackets + kSpan * kPackets - 1) / (kSpan * kPackets);
+constexpr bool kScatters = kOwnHeads < kHeads;  // of a token, in the output and in the input
+constexpr int kLseBox = kRanks * kPackets;      // after each rank's packets
+static_assert(kBoxes > kLseBox && kSpan >= kRanks);
+
+struct Larger {
+  static DEVICE u32 of(u32 a, u32 b) { return as_float(a) < as_float(b) ? b : a; }
+};
 
 KERNEL(Arguments args) {
   Channel channel(args.team);
-  const u32 own = args.team.rank, lane = thread_index() % kWarp;
-  begin_kernel(args.team);
+  const u32 own = args.team.rank, member = thread_index() % kSpan;
+  const u32 peer = member < kRanks ? member : 0;
   FOR_EACH_ROW(index, args.matrix) {
-    const u32 packet = index * kThreads + thread_index();
-    const u32 head = packet / args.head_packets, place = packet % args.head_packets;
-    const bool has = packet < args.matrix.shard[0].end;
-    // Of the lanes that share a head, only the first trades its lse.
-    const u32 leader = lane - lesser(lane, place);
-    const bool leads = has && leader == lane;
-    const bool scatters = args.own_heads < args.heads;
-    const u64 first = u64{head / args.own_heads} * args.heads + head % args.own_heads;
+    const u32 thread = index * kThreads + thread_index();
+    const u32 head = thread / kSpan / kSpansPerHead, part = thread / kSpan % kSpansPerHead;
+    const bool exists = thread < args.matrix.shard[0].end;
+    const auto packet = [&](int v) { return (part * kPackets + v) * kSpan + member; };
+    const auto has = [&](int v) { return exists && packet(v) < kHeadPackets; };
+    const auto head_for = [&](u32 j) -> u64 {
+      if (!kScatters) return head;
+      return u64{head / kOwnHeads} * kHeads + channel.rank_at(j) * kOwnHeads + head % kOwnHeads;
+    };
+    if (index == block_index()) begin_kernel(args.team);  // all above overlaps it
 
-    Packet x[kRanks] = {}, lse[kRanks] = {};
-    UNROLL for (int j = 0; j < kRanks; ++j) {
-      const u64 at = first + (scatters ? channel.rank_at(j) * args.own_heads : 0);
-      load_packet<false>(x[j], args.input + (at * args.head_packets + place) * kPack, has);
-      if (leads) lse[j].word[0] = as_bits(load(args.lse + at));
+    Packets x[kScatters ? kRanks : 1] = {};
+    UNROLL for (int j = 0; j < (kScatters ? kRanks : 1); ++j) {
+      UNROLL for (int v = 0; v < kPackets; ++v) {
+        const Element* at = args.input + (head_for(j) * kHeadPackets + packet(v)) * kPack;
+        load_packet<kStreamed>(x[j][v], at, has(v));
+      }
     }
+    const Packet lse = {{exists ? as_bits(load(args.lse + head_for(peer))) : 0}};
     channel.next_tile();
-    UNROLL for (int j = 1; j < kRanks; ++j) {
-      send(channel, j, kRanks + own, lse[j], leads);
-      send(channel, j, own, x[j], has);
-      end_turn();
-    }
-    Packet p[2 * kRanks];
-    UNROLL for (int i = 0; i < 2 * kRanks; ++i) p[i] = i < kRanks ? x[0] : lse[0];
-    receive(channel, p, [](int i) { return i; },
-            [&](u32 i) { return i % kRanks != own && (i < kRanks ? has : leads); });
+    in_turns(channel, [&] {
+      send_to_twin(channel, exists ? peer : 0, kLseBox, lse);
+      UNROLL for (int j = 1; j < kRanks; ++j) {
+        UNROLL for (int v = 0; v < kPackets; ++v) {
+          send(channel, j, own * kPackets + v, x[kScatters ? j : 0][v], has(v));
+        }
+      }
+    });
+    Packet p[kLseBox + 1];
+    UNROLL for (int i = 0; i <= kLseBox; ++i) p[i] = i < kLseBox ? x[0][i % kPackets] : lse;
+    receive(channel, p, [](int i) { return i; }, [&](u32 i) {
+      return i < kLseBox ? i / kPackets != own && has(i % kPackets) : exists && peer;
+    });
 
-    const float nothing = as_float(0xFF800000);
-    float each[kRanks], largest = nothing, total = 0;
-    UNROLL for (int rank = 0; rank < kRanks; ++rank) {
-      each[rank] = as_float(shuffle(p[kRanks + rank].word[0], leader));
-      largest = greater(largest, each[rank]);
+    const float nothing = as_float(0xFF800000), theirs = as_float(p[kLseBox].word[0]);
+    const float largest = as_float(reduce_neighbours<Larger, kSpan>(as_bits(theirs)));
+    const float weight = exponential(theirs != nothing ? theirs - largest : nothing);
+    const u32 adders = ballot(theirs != nothing);
+    float total = 0;
+    Floats sum[kPackets];
+    UNROLL for (u32 rank = 0; rank < kRanks; ++rank) {
+      const u32 lane = thread_index() % kWarp - member + around_ring(rank, kRanks - own);
+      const float each = as_float(shuffle(as_bits(weight), lane));
+      total += each;
+      UNROLL for (int v = 0; v < kPackets; ++v) {
+        sum[v].add(adders >> lane & 1 ? p[rank * kPackets + v] : Packet{}, each);
+      }
     }
-    Floats sum;
-    UNROLL for (int rank = 0; rank < kRanks; ++rank) {
-      const bool adds = each[rank] != nothing;
-      const float weight = exponential(adds ? each[rank] - largest : nothing);
-      total += weight;
-      sum.add(adds ? p[rank] : Packet{}, weight);
+    UNROLL for (int v = 0; v < kPackets; ++v) {
+      UNROLL for (int i = 0; i < kPack; ++i) sum[v].at[i] /= total == 0 ? 1 : total;
+      Element* at = args.output + (u64{head} * kHeadPackets + packet(v)) * kPack;
+      store_packet<kStreamed>(at, sum[v].rounded(), has(v));
     }
-    UNROLL for (int i = 0; i < kPack; ++i) sum.at[i] /= total == 0 ? 1 : total;
-    store_packet<false>(args.output + u64{packet} * kPack, sum.rounded(), has);
-    if (has && place == 0) store(args.lse_out + head, largest + logarithm(total));
+    if (exists && packet(0) == 0) store(args.lse_out + head, largest + logarithm(total));
   }
   end_kernel(channel);
 }

@@ -20,18 +20,19 @@ struct Arguments {
 KERNEL(Arguments args) {
   Channel channel(args.team);
   begin_kernel(args.team);
+  RouteReader sent(args.routes.sent, args.routes.tokens);
   agree_on_tensors(channel, args.identity);
   FOR_EACH_ROW(index, args.matrix) {
-    const u32 token = index / args.routes.pieces;
-    if (token >= args.routes.tokens) break;
-    const Route went = read_route(args.routes.sent, token, true);
-    const Tile tile = piece_of(args.matrix, args.routes, args.width, 0, index);
+    if (index / kPieces >= args.routes.tokens) break;
+    const Route went = sent.next();
+    const Tile tile = piece_of(args.matrix, args.width, index);
     if (went.is_bad || channel.fault) {
       poison(tile, args.output);
       continue;
     }
     Packets sum;
-    const Tile theirs = piece_of(args.matrix, args.routes, args.width, args.team.rank, index);
+    Tile theirs = tile;
+    theirs.offset += offset_of(args.routes, args.width, args.team.rank);
     sum_directly(args.inputs, theirs, sum, went.ranks);
     tile.write(args.output, sum);
   }

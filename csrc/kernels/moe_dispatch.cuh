@@ -7,58 +7,77 @@ namespace commkit {
 
 static_assert(kBoxes * 4 >= kRanks * kPackets * 5);
 
+using Batch = Packet[kShardsAtOnce * kPackets];
+
 // A rank sends nothing to itself, so its own box is free for what its peers announce.
-DEVICE void announce(Channel& channel, Route route) {
+DEVICE void announce(Channel& channel, u32 holders) {
   const u32 lane = thread_index() % kWarp, j = lane < kRanks ? lane : 0;
-  const u32 rank = channel.rank_at(j);
-  send_to_twin(channel, j, rank * kPackets, {{route.has(rank)}});
+  send_to_twin(channel, j, channel.rank_at(j) * kPackets, {{holders >> j & 1}});
 }
 
-// The peers that have announced a token, a bit for each place in the ring.
-DEVICE u32 hear_peers(Channel& channel) {
-  const u32 j = thread_index() % kWarp;
-  Packet heard[1] = {};
-  receive(channel, heard, [&](int) { return channel.team.rank * kPackets; },
-          [&](int) { return j > 0 && j < kRanks; });
-  if (sync_warp_any(channel.fault != kNone) && !channel.fault) channel.fault = kSibling;
-  return ballot(heard[0].word[0] == 1);
+// Lane j hears from rank_at(j). Until it has, the warp polls for that rank's piece as well.
+struct Announcements {
+  static constexpr bool kMayWithdraw = true;
+  u32 absent = 0;  // a bit for each place in the ring
+
+  DEVICE void note(const Batch& p) { absent = ballot(p[0].word[0] == 0); }
+};
+
+// Receives the pieces of the ranks from rank_at(first) on. The first batch also hears all ranks.
+template <bool kIsFirst>
+DEVICE void deliver(Channel& channel, const Arguments& args, const Token& token, u32 first,
+                    bool stays, Announcements& heard) {
+  const u32 lane = thread_index() % kWarp;
+  const auto j_of = [&](int i) { return first + i / kPackets; };
+  const auto comes = [&](u32 j) { return j < kRanks && !(heard.absent >> j & 1); };
+  const auto box_of = [&](int i) { return channel.rank_at(j_of(i)) * kPackets + i % kPackets; };
+  const auto is_due = [&](int i) -> bool {
+    if (kIsFirst && i < kPackets) return i == 0 && lane > 0 && lane < kRanks;
+    return comes(j_of(i)) && token.spot[i % kPackets].bytes;
+  };
+  Batch p = {};
+  if constexpr (kIsFirst) {
+    receive_bits(channel, p, box_of, is_due, &heard);
+    if (sync_warp_any(channel.fault != kNone) && !channel.fault) channel.fault = kSibling;
+    heard.absent = ballot(lane ? p[0].word[0] != 1 : !stays);
+    UNROLL for (int v = 0; v < kPackets; ++v) p[v] = token.x[v];
+  } else {
+    receive_bits(channel, p, box_of, is_due);
+  }
+  token.write([&](bool whole) {
+    UNROLL for (int i = 0; i < kShardsAtOnce * kPackets; ++i) {
+      if (j_of(i) >= kRanks) continue;
+      const u32 sender = channel.rank_at(j_of(i));
+      token.spot[i % kPackets].write(args, whole, 0, sender, p[i], comes(j_of(i)));
+    }
+  });
 }
 
 KERNEL(Arguments args) {
   Channel channel(args.team);
   RowReducer reducer;
-  const u32 own = args.team.rank;
-  begin_kernel(args.team);
   FOR_EACH_ROW(index, args.matrix) {
-    const Token token(args, index, reducer);
+    Token token(args, index);
+    if (index == block_index()) begin_kernel(args.team);  // all above overlaps it
+    token.read(args, reducer);
     channel.next_tile();
-    const Route route = token.find_route(args);
-    announce(channel, route);
-    for (int j = 1; j < kRanks; ++j) {
-      end_turn();
-      if (!route.has(channel.rank_at(j))) continue;
+    const u32 holders = token.find_route(args).from(args.team.rank);
+    in_turns(channel, [&] {
+      announce(channel, holders);
       UNROLL for (int v = 0; v < kPackets; ++v) {
-        send_bits(channel, j, own * kPackets + v, token.x[v], token.spot[v].bytes);
+        send_bits_to_some(channel, args.team.rank * kPackets + v, token.x[v],
+                          [&](int j) { return holders >> j & 1 && token.spot[v].bytes; });
       }
-    }
-    const u32 coming = hear_peers(channel) | route.has(own);
-    const auto comes = [&](u32 j) { return j < kRanks && (coming >> j & 1); };
+    });
 
-    for (int first = 0; first < kRanks; first += kShardsAtOnce) {
-      const auto j_of = [&](int i) { return first + i / kPackets; };
-      Packet p[kShardsAtOnce * kPackets];
-      UNROLL for (int i = 0; i < kShardsAtOnce * kPackets; ++i) p[i] = token.x[i % kPackets];
-      receive_bits(
-          channel, p, [&](int i) { return channel.rank_at(j_of(i)) * kPackets + i % kPackets; },
-          [&](int i) { return j_of(i) > 0 && comes(j_of(i)) && token.spot[i % kPackets].bytes; });
-      UNROLL for (int i = 0; i < kShardsAtOnce * kPackets; ++i) {
-        if (j_of(i) >= kRanks) continue;
-        const u32 sender = channel.rank_at(j_of(i));
-        token.spot[i % kPackets].write(args, own, sender, token.number, p[i], comes(j_of(i)));
-      }
+    Announcements heard;
+    deliver<true>(channel, args, token, 0, holders & 1, heard);
+    for (int first = kShardsAtOnce; first < kRanks; first += kShardsAtOnce) {
+      deliver<false>(channel, args, token, first, holders & 1, heard);
     }
     if (const u32 j = thread_index(); token.piece == 0 && j < kRanks) {
-      store<u8>(args.routes.received + u64{token.number} * kRanks + channel.rank_at(j), comes(j));
+      const u64 at = u64{token.number} * kRanks + channel.rank_at(j);
+      store<u8>(args.routes.received + at, ~heard.absent >> j & 1);
     }
   }
   end_kernel(channel);

@@ -6,17 +6,21 @@
 namespace commkit {
 
 // The ids lie in a token's first piece, so the barrier of this very channel has ordered them.
+// Lane k reads id k of every sender.
 DEVICE void note_arrivals(const Arguments& args, u32 token, bool failed) {
-  const u32 sender = thread_index() % kWarp;
-  if (sender >= kRanks) return;
-  i32* ids = reinterpret_cast<i32*>(args.part[kIds].target[args.team.rank]) +
-             (u64{sender} * args.routes.max_tokens + token) * args.top_k;
-  bool has_come = false;
-  for (u32 k = 0; k < args.top_k; ++k) {
-    if (failed) store(ids + k, -1);
-    else has_come |= load(ids + k) >= 0;
+  const u32 lane = thread_index() % kWarp;
+  i32* ids = reinterpret_cast<i32*>(args.part[kIds].target[0]) + u64{token} * args.top_k + lane;
+  i32 id[kRanks];
+  UNROLL for (int sender = 0; sender < kRanks; ++sender) {
+    i32* at = ids + offset_of(args.routes, args.top_k, sender);
+    if (RARELY(failed) && lane < args.top_k) store(at, -1);
+    id[sender] = lane < args.top_k ? load(at) : -1;
   }
-  store<u8>(args.routes.received + u64{token} * kRanks + sender, has_come);
+  u32 senders = 0;
+  UNROLL for (int sender = 0; sender < kRanks; ++sender) {
+    senders |= ballot(id[sender] >= 0) ? 1u << sender : 0;
+  }
+  if (lane < kRanks) store<u8>(args.routes.received + u64{token} * kRanks + lane, senders >> lane & 1);
 }
 
 KERNEL(Arguments args) {
@@ -25,22 +29,23 @@ KERNEL(Arguments args) {
   begin_kernel(args.team);
   agree_on_tensors(channel, args.identity);
   FOR_EACH_ROW(index, args.matrix) {
-    const Token token(args, index, reducer);
-    const Route route = token.find_route(args);
-    for (u32 j = 0; j < kRanks && !channel.fault; ++j) {
-      const u32 holder = channel.rank_at(j);
-      UNROLL for (int v = 0; v < kPackets; ++v) {
-        token.spot[v].write(args, holder, args.team.rank, token.number, token.x[v],
-                            route.has(holder));
+    Token token(args, index);
+    token.read(args, reducer);
+    const u32 holders = token.find_route(args).from(args.team.rank);
+    if (channel.fault) continue;
+    token.write([&](bool whole) {
+      UNROLL for (int j = 0; j < kRanks; ++j) {
+        UNROLL for (int v = 0; v < kPackets; ++v) {
+          token.spot[v].write(args, whole, j, args.team.rank, token.x[v], holders >> j & 1);
+        }
       }
-    }
+    });
   }
   channel.barrier();
   u32 turn = 0;  // the warps take the tokens in turn
   FOR_EACH_ROW(index, args.matrix) {
-    const u32 pieces = args.routes.pieces;
-    if (index % pieces == 0 && turn++ % (kThreads / kWarp) == thread_index() / kWarp) {
-      note_arrivals(args, index / pieces, channel.fault);
+    if (index % kPieces == 0 && turn++ % (kThreads / kWarp) == thread_index() / kWarp) {
+      note_arrivals(args, index / kPieces, channel.fault);
     }
   }
   end_kernel(channel);

@@ -1,4 +1,5 @@
 // Where tokens go among the ranks that hold the experts. Each warp finds that out for itself.
+// A token is cut into kPieces tiles.
 #pragma once
 #include "core/row_reducer.cuh"
 
@@ -12,7 +13,6 @@ constexpr u8 kBadId = 2;
 struct Routes {
   u8 *received, *sent;
   u32 tokens, max_tokens;  // of this rank, and of any
-  u32 pieces;              // the tiles of a token
 };
 
 struct Route {
@@ -20,13 +20,30 @@ struct Route {
   bool is_bad;
 
   DEVICE bool has(u32 rank) const { return ranks >> rank & 1; }
+
+  // The same bits in ring order.
+  DEVICE u32 from(u32 rank) const { return (u64{ranks} << kRanks | ranks) >> rank; }
 };
 
-DEVICE Route read_route(const u8* routes, u32 token, bool exists) {
-  const u32 rank = thread_index() % kWarp;
-  const u8 code = exists && rank < kRanks ? load(routes + u64{token} * kRanks + rank) : 0;
-  return {ballot(code == 1), ballot(code == kBadId) != 0};
-}
+// Reads the routes of a block's tiles one tile ahead, since the loads of rows depend on them.
+class RouteReader {
+  const u8* routes_;
+  u32 tokens_, index_ = block_index(), code_;
+
+  DEVICE void fetch() {
+    const u32 token = index_ / kPieces, rank = thread_index() % kWarp;
+    code_ = token < tokens_ && rank < kRanks ? load(routes_ + u64{token} * kRanks + rank) : 0;
+  }
+
+ public:
+  DEVICE RouteReader(const u8* routes, u32 tokens) : routes_(routes), tokens_(tokens) { fetch(); }
+
+  DEVICE Route next() {
+    const Route route = {ballot(code_ == 1), ballot(code_ == kBadId) != 0};
+    if (!kOneRow) index_ += block_count(), fetch();
+    return route;
+  }
+};
 
 DEVICE void write_route(u8* routes, u32 token, Route route) {
   if (const u32 rank = thread_index(); rank < kRanks) {
@@ -34,10 +51,15 @@ DEVICE void write_route(u8* routes, u32 token, Route route) {
   }
 }
 
-// The piece of a row of `width` that tile `index` covers, in the rows of rank `owner`.
-DEVICE Tile piece_of(const Matrix& matrix, const Routes& routes, u32 width, u32 owner, u32 index) {
-  const u64 row = u64{owner} * routes.max_tokens + index / routes.pieces;
-  return Tile(matrix, Shard{row * width, (row + 1) * width, 0}, index % routes.pieces);
+// The piece of a row of `width` that tile `index` covers.
+DEVICE Tile piece_of(const Matrix& matrix, u32 width, u32 index) {
+  const u64 row = index / kPieces;
+  return Tile(matrix, Shard{row * width, (row + 1) * width, 0}, index % kPieces);
+}
+
+// Where the rows of rank `owner` start among those of all ranks.
+DEVICE u64 offset_of(const Routes& routes, u32 width, u32 owner) {
+  return u64{routes.max_tokens} * width * owner;
 }
 
 }  // namespace commkit

@@ -55,7 +55,7 @@ DEVICE void send(Channel& channel, u32 j, u32 box, Packet p, bool when = true) {
 // rank_at(j) that trades with us. Thread 0 sends nothing.
 DEVICE void send_to_twin(Channel& channel, u32 j, u32 box, Packet p) {
   Packet* theirs = channel.mailbox(channel.team.window[j], box) - j + (kRanks - j);
-  store_relaxed(theirs, escaped(p), j && !channel.fault);
+  store_relaxed(theirs, escaped(p), j && has_turn(channel, j) && !channel.fault);
 }
 
 // A short kernel leaves this until it has signalled the next grid, whose launch then hides it.
@@ -66,12 +66,19 @@ DEVICE void reset_mailbox(Channel& channel, u32 box, bool when) {
   store_relaxed(at, sentinel_packet(), when && !channel.fault);
 }
 
-// Fills p[i] from mailbox box_of(i) wherever is_due(i), with all loads in flight together.
+struct NothingIsWithdrawn {
+  static constexpr bool kMayWithdraw = false;
+};
+
+// Fills p[i] from mailbox box_of(i) wherever is_due(i), with all loads in flight together. After
+// each poll, withdrawals.note(p) may learn that some will not come, which then are no longer due.
 //
 // Threads that leave a poll at different times stay apart: all that follows runs once for each
 // part, and shuffles take a slow path. So where the whole warp waits, it leaves together.
-template <bool kWholeWarp = true, int kCount, class BoxOf, class IsDue>
-DEVICE void receive(Channel& channel, Packet (&p)[kCount], BoxOf box_of, IsDue is_due) {
+template <bool kWholeWarp = true, int kCount, class BoxOf, class IsDue,
+          class Withdrawals = NothingIsWithdrawn>
+DEVICE void receive(Channel& channel, Packet (&p)[kCount], BoxOf box_of, IsDue is_due,
+                    Withdrawals* withdrawals = nullptr) {
   const auto inbox = [&](int i) { return channel.mailbox(channel.team.window[0], box_of(i)); };
   bool late[kCount], waiting;
   UNROLL for (int i = 0; i < kCount; ++i) late[i] = is_due(i);
@@ -82,6 +89,10 @@ DEVICE void receive(Channel& channel, Packet (&p)[kCount], BoxOf box_of, IsDue i
       UNROLL for (int i = 0; i < kCount; ++i) {
         if (is_due(i)) p[i] = sentinel_packet(), late[i] = false;
       }
+    }
+    if constexpr (Withdrawals::kMayWithdraw) {
+      withdrawals->note(p);
+      UNROLL for (int i = 0; i < kCount; ++i) late[i] &= is_due(i);
     }
     waiting = false;
     UNROLL for (int i = 0; i < kCount; ++i) waiting |= late[i] &= is_incomplete(p[i]);
@@ -105,19 +116,33 @@ DEVICE u32 escape_mask_of(Packet p) {
   return mask;
 }
 
-DEVICE void send_bits(Channel& channel, u32 j, u32 box, Packet p, bool when) {
-  send(channel, j, box, p, when);
-  if (RARELY(needs_escape_mask(p)) && has_turn(channel, j)) {
-    u32* at = escape_mask_in(channel, channel.team.window[j], box);
-    store_relaxed(at, escape_mask_of(p), when && !channel.fault);
-  }
+DEVICE void send_escape_mask(Channel& channel, u32 j, u32 box, Packet p, bool when) {
+  if (!has_turn(channel, j)) return;
+  u32* at = escape_mask_in(channel, channel.team.window[j], box);
+  store_relaxed(at, escape_mask_of(p), when && !channel.fault);
 }
 
-template <int kCount, class BoxOf, class IsDue>
-DEVICE void receive_bits(Channel& channel, Packet (&p)[kCount], BoxOf box_of, IsDue is_due) {
-  receive(channel, p, box_of, is_due);
+DEVICE void send_bits(Channel& channel, u32 j, u32 box, Packet p, bool when) {
+  send(channel, j, box, p, when);
+  if (RARELY(needs_escape_mask(p))) send_escape_mask(channel, j, box, p, when);
+}
+
+// To each peer j for which goes(j).
+template <class Goes>
+DEVICE void send_bits_to_some(Channel& channel, u32 box, Packet p, Goes goes) {
+  UNROLL for (int j = 1; j < kRanks; ++j) send(channel, j, box, p, goes(j));
+  if (!RARELY(needs_escape_mask(p))) return;
+  NO_UNROLL for (int j = 1; j < kRanks; ++j) send_escape_mask(channel, j, box, p, goes(j));
+}
+
+template <int kCount, class BoxOf, class IsDue, class Withdrawals = NothingIsWithdrawn>
+DEVICE void receive_bits(Channel& channel, Packet (&p)[kCount], BoxOf box_of, IsDue is_due,
+                         Withdrawals* withdrawals = nullptr) {
+  receive(channel, p, box_of, is_due, withdrawals);
   bool any = false;
-  UNROLL for (int i = 0; i < kCount; ++i) any |= needs_escape_mask(p[i]);
+  UNROLL for (int i = 0; i < kCount; ++i) {
+    any |= needs_escape_mask(p[i]) & (!Withdrawals::kMayWithdraw || is_due(i));
+  }
   if (!RARELY(any)) return;
   UNROLL for (int i = 0; i < kCount; ++i) {
     if (!is_due(i) || !needs_escape_mask(p[i])) continue;

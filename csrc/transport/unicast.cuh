@@ -13,12 +13,7 @@ DEVICE void broadcast(Channel& channel, u32 box, Packet p, bool when) {
 }
 
 DEVICE void broadcast_bits(Channel& channel, u32 box, Packet p, bool when) {
-  broadcast(channel, box, p, when);
-  if (!RARELY(needs_escape_mask(p) && when && !channel.fault)) return;
-  NO_UNROLL for (int j = 1; j < kRanks; ++j) {
-    if (!has_turn(channel, j)) continue;
-    store_relaxed(escape_mask_in(channel, channel.team.window[j], box), escape_mask_of(p));
-  }
+  send_bits_to_some(channel, box, p, [&](int) { return when; });
 }
 
 }  // namespace commkit

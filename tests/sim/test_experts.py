@@ -22,6 +22,15 @@ def test_every_routing(ranks, algorithm):
     sim.run()
 
 
+@pytest.mark.parametrize("algorithm", ["one_shot", "direct"])
+def test_scales_that_are_longer_than_their_rows(algorithm):
+    sim = Simulator(2, 5, sms=1)
+    options = {"scales": 4500}
+    case = Case(BOTH[0], (9, 2048), counts=(9, 4), widths=(6,), experts=9, options=options)
+    assert sim.queue(case, algorithm).plan.kernel.constants["kMixedPackets"] > 1
+    sim.run()
+
+
 def test_32_ranks():
     sim = Simulator(32, 1, multicast=True)
     for op in BOTH:

@@ -300,3 +300,13 @@ def test_uneven_counts_send_no_padding():
     queued = sim.queue(Case("token_reduce_scatter", (9, 1024), counts=(8, 1, 0, 0)))
     sim.run()
     assert [c.sent_bytes // 2048 for c in queued.counts.values()] == [1, 8, 9, 9]
+
+
+@pytest.mark.parametrize(
+    ("ranks", "head", "scatters", "held"), [(2, 640, 1, 4), (3, 136, 0, 2), (8, 128, 1, 1)]
+)
+def test_merging_more_heads_than_one_wave_holds(ranks, head, scatters, held):
+    sim = Simulator(ranks, 1, sms=1)
+    queued = sim.queue(Case("merge_attention", (33, 2 * ranks, head), dim=scatters))
+    assert queued.plan.kernel.tiling.packets == held and queued.rows > queued.blocks
+    sim.run()

@@ -21,7 +21,8 @@ EXCHANGES = [
     (Case("all_gather", ROWS), "one_shot"),
     (Case("all_to_all_single", ROWS), "one_shot"),
     (Case("broadcast", ROWS), "one_shot"),
-    *((OPS[op].cases(4)[0], "one_shot") for op in ("moe_combine", "merge_attention")),
+    *((OPS[op].cases(4)[0], "one_shot") for op in ("moe_dispatch", "moe_combine")),
+    (OPS["merge_attention"].cases(4)[0], "one_shot"),
 ]
 
 

@@ -11,6 +11,7 @@
 #include <deque>
 #include <list>
 #include <map>
+#include <numeric>
 #include <random>
 #include <string>
 #include <unordered_map>
@@ -264,9 +265,9 @@ static const u32* trade_in_warp(u32 value) {
 u32 shuffle(u32 value, u32 from) { return ++machine->progress, trade_in_warp(value)[from]; }
 
 // No progress, since polls vote.
-bool sync_warp_any(bool vote) {
-  const u32* votes = trade_in_warp(vote);
-  return std::count(votes, votes + 32, 1);
+u32 ballot(bool vote) {
+  const u32* votes = trade_in_warp(u32{vote} << thread_index() % 32);
+  return std::accumulate(votes, votes + 32, 0u);
 }
 
 void cluster_arrive() { ++block->cluster[0]->cluster_arrivals, ++machine->progress; }

@@ -13,7 +13,7 @@ u32 block_index();
 u32 block_count();
 u64 now_ns();
 bool sync_block(bool vote);
-bool sync_warp_any(bool vote);
+u32 ballot(bool vote);
 u32 shuffle(u32 value, u32 from);
 void cluster_arrive();
 void cluster_wait();

@@ -18,7 +18,7 @@
 namespace commkit {
 
 using sim::block_count, sim::block_index, sim::now_ns, sim::thread_index;
-using sim::cluster_arrive, sim::cluster_wait, sim::shuffle, sim::sync_warp_any;
+using sim::cluster_arrive, sim::cluster_wait, sim::shuffle, sim::ballot;
 using sim::launch_next_grid, sim::wait_for_prior_grid;
 
 inline void sync_block() { sim::sync_block(false); }
@@ -26,11 +26,7 @@ inline bool sync_block_any(bool vote) { return sim::sync_block(vote); }
 inline u32 shuffle_xor(u32 value, u32 mask) {
   return shuffle(value, thread_index() % kWarp ^ mask);
 }
-inline u32 ballot(bool vote) {
-  u32 mask = u32{vote} << thread_index() % kWarp;
-  for (u32 step = 1; step < kWarp; step *= 2) mask |= shuffle_xor(mask, step);
-  return mask;
-}
+inline bool sync_warp_any(bool vote) { return ballot(vote); }
 inline void fence_aliases() { sim::fence_aliases(); }
 
 template <class T>
