@@ -14,6 +14,7 @@ from commkit import _torch
 from commkit.backends.self_test import check_mixed_calls
 from commkit.backends.shm import ShmBackend
 from commkit.cli.world import world_group
+from commkit.backends import windowed
 from commkit.group.described import TOPOLOGIES, DescribedGroup
 from commkit.selection import calibration, tuning
 from commkit.selection.router import router_of
@@ -106,10 +107,10 @@ def test_the_gpu_is_held_until_a_slow_host_has_queued_its_calls():
     assert held_us[0] < 2 * 300 and held_us[1] > 17 * 300
 
 
-def test_a_route_is_timed_at_every_size_or_at_none():
-    """On PCIe the model puts `staged` among its first four at one token only."""
+def test_a_route_that_the_model_puts_last_is_timed_at_every_size():
     group = DescribedGroup("a host", TOPOLOGIES["4xL40S-pcie"])
-    found = calibration.Calibration(router_of(group), group).candidates()
+    with mock.patch.dict(windowed._EFFICIENCIES["pcie"], staged=1e-6):
+        found = calibration.Calibration(router_of(group), group).candidates()
     labels = [{o.label for o in options} for _, call, options in found if call.op == "all_reduce"]
     assert "ipc:staged" in labels[0] and labels == [labels[0]] * 5
 

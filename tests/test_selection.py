@@ -203,7 +203,7 @@ def test_the_model_of_in_switch_sums_meets_the_published_times(router, mebibytes
 def test_mnnvl_is_chosen_only_where_it_was_measured_faster(router, tmp_path):
     small = call("nvswitch", "all_reduce", 1)
     assert "once it is measured" in router("nvswitch").explain(small).reasons["mnnvl:one_shot"]
-    assert "mnnvl" in {option.backend for option in router("nvswitch").contenders(small, 4)}
+    assert "mnnvl" in {option.backend for option in router("nvswitch").contenders(small)}
     for us, winner in ((2, "mnnvl"), (4, "ipc")):
         times = {"mnnvl:one_shot": us, "ipc:one_shot": 3}
         rows = [{"op": "all_reduce", "backend": b, "bytes": 1, "us": t} for b, t in times.items()]
@@ -220,5 +220,5 @@ def test_one_ranks_word_that_peer_access_is_broken_counts(router, machine):
     if machine == "shared":
         assert distrusting.choose(small).backend == "ipc"
     else:
-        assert {option.backend for option in distrusting.contenders(small, 4)} == {"nccl"}
+        assert {option.backend for option in distrusting.contenders(small)} == {"nccl"}
         assert "since NCCL_P2P_DISABLE=1" in distrusting.explain(small).reasons["ipc:one_shot"]

@@ -1,4 +1,4 @@
-"""A group times the routes that the model puts first, and keeps the table in the cache folder.
+"""A group times the routes that could win, and keeps the table in the cache folder.
 
 Every decision here follows from values that all ranks have exchanged, so they measure in step.
 """
@@ -32,7 +32,7 @@ _HIDDEN = 7168
 _TOKENS = 1, 512, 64, 8, 2048  # both ends first, in case time runs out
 _MOST_BYTES = {True: 256 << 20, False: 64 << 20}  # of all ranks' inputs, on a GPU and on the CPU
 _SECONDS = 5.0
-_CONTENDERS, _LOOKS, _ROUNDS, _ROUND_US, _MOST_CALLS = 4, 2, 5, 3000, 16
+_LOOKS, _ROUNDS, _ROUND_US, _MOST_CALLS = 2, 5, 3000, 16
 _HOPELESS = 4  # a costly route that is so many times slower than the best gets only the first looks
 _LEAST_HOLD_US, _MOST_HOLD_US, _CYCLES_PER_US = 100, 1000, 2000  # for which the GPU waits, a call
 
@@ -90,17 +90,12 @@ class Calibration:
         return self._rows
 
     def candidates(self) -> list[tuple[Case, Call, list[Option]]]:
-        """A route that the model favours at one size is timed at all, as the model may be wrong."""
+        """The model rules no route out, as it may be wrong about any."""
         group, contenders = self._group, self._router.contenders
         cases = [OPS[op].timed_case(n, _HIDDEN, group.size) for n in _TOKENS for op in _OPS]
         most = _MOST_BYTES[group.topology.on_gpu] // group.size
         calls = [(case, Problem(case, group.size, "meta").call) for case in cases]
-        calls = [(case, call) for case, call in calls if call.nbytes <= most]
-        favoured = {(call.op, o.label) for _, call in calls for o in contenders(call, _CONTENDERS)}
-        return [
-            (case, call, [o for o in contenders(call) if (call.op, o.label) in favoured])
-            for case, call in calls
-        ]
+        return [(case, call, contenders(call)) for case, call in calls if call.nbytes <= most]
 
     def _plan(self) -> list[tuple[Case, list[Option]]]:
         """What to time, with its providers set up and its kernels compiled side by side."""

@@ -206,8 +206,8 @@ class Router(Resource):
                 log.warning("%s cannot use %s: %s", self._group.name, name, error)
         return not self.unavailable[name]
 
-    def contenders(self, call: Call, most: int | None = None) -> list[Option]:
-        """The model's first `most`, its choice and NCCL's best. None where an override decides."""
+    def contenders(self, call: Call) -> list[Option]:
+        """The routes that a measurement could put first. None where an override decides."""
         if self._group.config.preference(call.op)[1][:1] not in ((), ("auto",)):
             return []
         largest, distinct = size_class(call), dict[object, Option]()
@@ -218,9 +218,7 @@ class Router(Resource):
             provider = self._providers[option.backend]
             if not isinstance(provider, BuiltIn) or provider.could_win(self._group):
                 distinct.setdefault((option.backend, option.us), option)  # names may share a kernel
-        found, usual = list(distinct.values()), self.choose(call)
-        nccl = [option for option in found if option.backend == "nccl"][:1]
-        return list({option.label: option for option in (*found[:most], *nccl, usual)}.values())
+        return list({o.label: o for o in (*distinct.values(), self.choose(call))}.values())
 
     def _forget_routes(self) -> None:
         self._rankings.clear()
