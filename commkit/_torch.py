@@ -1,8 +1,10 @@
 """Every private or version-dependent name of torch that commkit uses, each with its reason."""
 
 import contextlib
+import math
 import weakref
 from collections.abc import Callable, Iterator
+from types import ModuleType
 from typing import TypeVar
 
 import torch
@@ -76,9 +78,20 @@ def is_profiling() -> bool:
     return profiler._is_profiler_enabled
 
 
-def empty_on_current_gpu() -> Callable[..., Tensor]:
-    """Inductor's allocator, which skips the dispatcher: (shape, strides, dtype)."""
-    return torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
+_guards: ModuleType = torch._C._dynamo.guards  # whose stubs are out of date
+# Inductor's allocator, which skips the dispatcher: (shape, strides, dtype).
+empty_on_current_gpu: Callable[..., Tensor] = _guards._empty_strided_cuda
+# It ends the process if given a sparse or nested tensor, or a subclass whose strides raise.
+passes_guard: Callable[[object, Tensor], bool] = _guards.TensorGuards.check
+
+
+def guard(like: Tensor, any_rows: bool) -> object:
+    """Dynamo's test for a contiguous tensor of this type, dtype, device, shape and need of a
+    gradient. Reading those in Python takes ten times as long.
+    """
+    sizes = [None, *like.shape[1:]] if any_rows else list(like.shape)
+    strides = [math.prod(like.shape[dim + 1 :]) for dim in range(like.dim())]
+    return _guards.TensorGuards(like, dynamic_dims_sizes=[sizes], dynamic_dims_strides=[strides])
 
 
 @contextlib.contextmanager

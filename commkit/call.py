@@ -1,7 +1,7 @@
 """A call as all ranks see it alike, and its size class, which decides its route and kernel."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from functools import lru_cache
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -37,6 +37,8 @@ class Layout(NamedTuple):
     def strides(self) -> Shape:
         if self.column_major:
             return 1, round_up(self.shape[0], 4)
+        if len(self.shape) == 2:
+            return self.shape[1], 1
         strides = [1]
         for size in self.shape[:0:-1]:
             strides.append(strides[-1] * size)
@@ -111,7 +113,8 @@ class Call(NamedTuple):
     def is_ragged(self) -> bool:
         """Whether something that a kernel treats as a unit ends inside a packet."""
         rows = 1 if OPS[self.op].needs_rows else math.gcd(self.rows, *self.counts)
-        return bool(math.gcd(rows * self.columns, self.run, *self.widths) % self.pack)
+        unit = math.gcd(rows * self.columns, self.run, *self.widths)
+        return unit * self.dtype.itemsize % PACKET_BYTES != 0
 
     def sizes(self) -> list[int]:
         """The elements that each rank owns."""
@@ -166,14 +169,21 @@ def _largest(call: Call, length: int, owners: int, ragged: bool) -> Call:
     )
 
 
+def class_key(call: Call) -> tuple[int, int, bool, Hashable]:
+    """A size class as its length, its owners, whether it is ragged, and all else that it fixes."""
+    op, dtype, ranks, longest, columns, counts, run, *kind, splits, _, _ = call
+    owners, needs_rows = 1, OPS[op].needs_rows
+    if counts:
+        longest = max(counts)
+        owners = min(ranks, 1 << (ceil_div(call.rows, longest or 1) - 1).bit_length())
+    fixed = op, dtype, ranks, needs_rows and columns, not counts, not run, not splits, *kind
+    return _class_of(_length(call, longest)), owners, call.is_ragged, fixed
+
+
 @lru_cache(256)
 def size_class(call: Call) -> Call:
     """The largest call of the same class. Its route and its kernel serve the whole class."""
-    longest, owners = call.rows, 1
-    if call.counts:
-        longest = max(call.counts)
-        owners = min(call.ranks, 1 << (ceil_div(call.rows, longest or 1) - 1).bit_length())
-    return _largest(call, _class_of(_length(call, longest)), owners, call.is_ragged)
+    return _largest(call, *class_key(call)[:3])
 
 
 def grown(call: Call, rows: int, elements: int) -> Call:

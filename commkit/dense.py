@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from commkit import _torch
-from commkit.call import PACKET_BYTES, Layout
+from commkit.call import PACKET_BYTES, Layout, Shape
 from commkit.checks import check_tensor
 
 
@@ -82,9 +82,17 @@ def as_bytes(x: Tensor) -> Tensor:
 
 def allocator(layout: Layout, device: torch.device) -> Callable[[], Tensor]:
     """Allocation is much of a small call's time, so all else is done ahead of it."""
-    shape, strides, dtype = layout.shape, layout.strides, layout.dtype
-    anywhere = partial(torch.empty_strided, shape, strides, dtype=dtype, device=device)
-    if (index := device.index) is None or device.type != "cuda":
-        return anywhere
-    here, current_device = _torch.empty_on_current_gpu(), _torch.current_device
-    return lambda: here(shape, strides, dtype) if current_device() == index else anywhere()
+    return partial(_allocate_on(device), layout.shape, layout.strides, layout.dtype)
+
+
+@cache
+def _allocate_on(device: torch.device) -> Callable[[Shape, Shape, torch.dtype], Tensor]:
+    index = device.index if device.type == "cuda" else None
+    here, current_device = _torch.empty_on_current_gpu, _torch.current_device
+
+    def allocate(shape: Shape, strides: Shape, dtype: torch.dtype) -> Tensor:
+        if index is not None and current_device() == index:
+            return here(shape, strides, dtype)
+        return torch.empty_strided(shape, strides, dtype=dtype, device=device)
+
+    return allocate

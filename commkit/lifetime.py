@@ -30,7 +30,7 @@ from commkit.selection.router import router_of
 def register_backend(name: str, cls: type[CommBackend]) -> None:
     """Makes `cls()` available as `name`. Call it on every rank."""
     registry.add(registry.providers(), name, cls)
-    eager.routes.clear()
+    eager.forget_routes()
 
 
 def largest_calls(

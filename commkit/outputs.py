@@ -1,6 +1,6 @@
 """Several results, of which the caller may have given some as `out`."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -32,24 +32,23 @@ def filled(given: Given, results: dict[str, Tensor]) -> dict[str, Tensor]:
 
 
 def write_test(
-    written: Mapping[str, Tensor], read: Mapping[str, Tensor]
-) -> Callable[[list[Tensor], list[Tensor]], bool]:
-    """For dense tensors of these sizes: whether a kernel may write the first and read the second.
-
-    An output may be the very input of the same name.
+    sizes: Sequence[tuple[str, int]], written: int
+) -> Callable[[Sequence[Tensor]], bool]:
+    """For dense tensors of these names and bytes: whether a kernel may write the first `written`
+    and read the others. An output may be the very input of the same name.
     """
-    sizes = [(name, x.nbytes) for name, x in (*written.items(), *read.items())]
     pairs = [
         (i, j, -size, other_size, name == other)
-        for i, (name, size) in enumerate(sizes[: len(written)])
+        for i, (name, size) in enumerate(sizes[:written])
         for j, (other, other_size) in enumerate(sizes[i + 1 :], i + 1)
     ]
 
-    def test(outputs: list[Tensor], inputs: list[Tensor]) -> bool:
-        starts = list(map(Tensor.data_ptr, outputs + inputs))
+    def test(tensors: Sequence[Tensor]) -> bool:
+        starts = list(map(Tensor.data_ptr, tensors))
         for i, j, low, high, may_coincide in pairs:
             if low < (distance := starts[i] - starts[j]) < high and (distance or not may_coincide):
                 return False
+        outputs = tensors[:written]
         return torch.is_inference_mode_enabled() or not any(map(Tensor.is_inference, outputs))
 
     return test
@@ -57,23 +56,11 @@ def write_test(
 
 class Outputs:
     def __init__(self, layouts: Mapping[str, Layout], device: torch.device) -> None:
-        self._layouts, self._device = layouts, device
+        self._layouts = layouts
         self._new = [(name, allocator(layout, device)) for name, layout in layouts.items()]
 
     def new(self) -> dict[str, Tensor]:
         return {name: allocate() for name, allocate in self._new}
-
-    def without(self, given: Given) -> "Outputs":
-        return Outputs(
-            {n: each for n, each in self._layouts.items() if n not in given}, self._device
-        )
-
-    def takes(self, given: Mapping[str, Tensor]) -> bool:
-        """Whether runners can write to all tensors that have the signatures of these."""
-        return all(
-            is_dense(x) and not (x.requires_grad or self._layouts[name].column_major)
-            for name, x in given.items()
-        )
 
     def targets(
         self, given: Given, inputs: Iterable[Tensor], in_place: Given | None = None

@@ -372,6 +372,10 @@ def unusual_tensors():
             ).items():
                 with pytest.raises(ValueError, match=message):
                     call(bad)
+    commkit.all_reduce_rms_norm(x, weight)
+    for bad in list(unreadable.values())[:2]:
+        with pytest.raises(ValueError, match="norm_weight must be dense"):
+            commkit.all_reduce_rms_norm(x, bad)
     return commkit.all_reduce(x * 2)[0, 0].item()
 
 

@@ -11,10 +11,10 @@ from helpers import captured, configured, full, rank
 
 import commkit
 from commkit import _torch
+from commkit.backends import windowed
 from commkit.backends.self_test import check_mixed_calls
 from commkit.backends.shm import ShmBackend
 from commkit.cli.world import world_group
-from commkit.backends import windowed
 from commkit.group.described import TOPOLOGIES, DescribedGroup
 from commkit.selection import calibration, tuning
 from commkit.selection.router import router_of

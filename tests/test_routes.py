@@ -2,13 +2,17 @@
 
 from unittest import mock
 
+import pytest
 import torch
 from helpers import configured, rank
 
 import commkit
+from commkit import reference
+from commkit.call import OPS
 from commkit.cli.world import world_group
 from commkit.dispatch import eager
 from commkit.memory.heap import Heap
+from commkit.ops.fused_base import FusedOp
 
 
 class HeapOf(Heap):
@@ -95,6 +99,63 @@ def test_fused_ops_on_a_list_of_ranks_are_described_once(cpu):
 
 def test_a_repeated_call_is_not_described_again(cpu):
     cpu(2).run(every_op_twice)
+
+
+def norms_of_many_sizes(quant, into):
+    generator = torch.Generator().manual_seed(0)
+    weight = torch.randn(128, generator=generator).bfloat16()
+    op = type(OPS["all_reduce_rms_norm"])
+    with configured(), mock.patch.object(op, "describe", autospec=True) as spy:
+        spy.side_effect = FusedOp.describe
+        for rows in (1, 5, 2, 130, 5):
+            *inputs, residual = torch.randn(3, rows, 128, generator=generator).bfloat16()
+            wanted = reference.all_reduce_rms_norm(inputs, weight, residual, quant=quant)
+            out = commkit.FusedOutput(residual=residual) if into else None
+            got = commkit.all_reduce_rms_norm(
+                inputs[rank()], weight, residual, quant=quant, out=out
+            )
+            assert (got.residual is residual) == into
+            assert torch.equal(got.residual, wanted.residual) and torch.equal(got.norm, wanted.norm)
+            assert quant is None or torch.equal(got.scale, wanted.scale)
+    return spy.call_count
+
+
+@pytest.mark.parametrize("into", [False, True])
+@pytest.mark.parametrize("quant", [None, commkit.MXFP8(commkit.ScaleLayout.SWIZZLED_128x4)])
+def test_a_norm_is_checked_once_for_all_token_counts(cpu, quant, into):
+    assert cpu(2).run(norms_of_many_sizes, quant, into) == [1, 1]
+
+
+def norms_unlike_the_first():
+    x, weight = torch.arange(64.0).view(4, 16), torch.ones(16)
+    norm = commkit.all_reduce_rms_norm
+    norm(x[:1], weight, x[:1]), norm(x[:1], weight, x[:1], out=commkit.FusedOutput(x[:1].clone()))
+    for name, arguments in {
+        "residual must have shape": (x, weight, x[:1]),
+        "residual must have dtype": (x, weight, x.half()),
+        "norm_weight must have shape": (x, weight[:8], x),
+        "residual must be on cpu": (x, weight, x.to("meta")),
+    }.items():
+        with pytest.raises(ValueError, match=name):
+            norm(*arguments)
+    with pytest.raises(ValueError, match=r"out\.norm must have shape"):
+        norm(x, weight, x, out=commkit.FusedOutput(x[:1].clone()))
+    with pytest.raises(ValueError, match="eps must be finite and not negative"):
+        norm(x, weight, x, eps=-1e-6)
+    same_values = (
+        x.repeat(1, 2)[:, :16],
+        torch.cat([weight[:1], x.flatten()])[1:].view(4, 16),
+        torch._neg_view(-x),
+    )
+    for residual in same_values:
+        assert not OPS["all_reduce_rms_norm"].kinds.of(
+            x, commkit.FusionParams(1, residual=residual, norm_weight=weight), None
+        )
+        assert torch.equal(norm(x, weight, residual).residual, 3 * x)
+
+
+def test_a_norm_that_differs_in_more_than_its_rows_is_checked(cpu):
+    cpu(2).run(norms_unlike_the_first)
 
 
 def more_sizes_than_fit():

@@ -44,7 +44,7 @@ class Tiling:
     streamed: bool = False
     one_row: bool = False
 
-    @property
+    @cached_property
     def row_packets(self) -> int:
         return self.threads * self.packets * self.cluster
 
@@ -72,6 +72,11 @@ class Kernel:
         names = dict(part.path.split("/") for part in self.parts)
         words = [names[kind] for kind in kinds if names.get(kind, "none") not in _UNNAMED]
         return "_".join(["commkit", *words])
+
+    @cached_property
+    def is_direct(self) -> bool:
+        """Whether it reaches its peers' own tensors."""
+        return self.parts[-1].path.endswith("_direct")
 
     @property
     def tile_bytes(self) -> int:

@@ -3,7 +3,7 @@
 import ctypes
 import struct
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 from commkit.call import (
@@ -95,13 +95,17 @@ class Plan:
         args.timeout_ticks = view.timeout_ticks
         return args
 
+    @cached_property
+    def _matrix(self) -> tuple[struct.Struct, int]:
+        """Its fields, and its place in the arguments."""
+        return struct.Struct(f"II{3 * self.kernel.shards}Q"), structure_of(self.kernel).rows.offset
+
     def set_sizes(self, args: ctypes.Structure, call: Call) -> int:
         """Returns the blocks to launch."""
-        tiling = self.kernel.tiling
-        columns, sizes = call.operation.extent(call, self.kernel)
-        args.rows, args.columns = rows, _ = ceil_div(max(sizes), columns), columns
-        edges = ring_order(sizes, columns, args.rank)
-        struct.pack_into(f"{len(edges)}Q", args.shard, 0, *edges)
+        tiling, (matrix, offset) = self.kernel.tiling, self._matrix
+        columns, sizes = OPS[call.op].extent(call, self.kernel)
+        rows = ceil_div(max(sizes), columns)
+        matrix.pack_into(args, offset, rows, columns, *ring_order(sizes, columns, args.rank))
         most = self.most_blocks
         blocks = most if self.kernel.fixed_grid else blocks_for(rows, most) * tiling.cluster
         if self.hardware.signals_early if call.early_signal is None else call.early_signal:
@@ -112,6 +116,8 @@ class Plan:
 
 def ring_order(sizes: list[int], columns: int, rank: int) -> list[int]:
     """The fields of each Shard, starting with this rank's."""
+    if len(sizes) == 1:
+        return [0, sizes[0], 0]
     edges, end = [], 0
     for size in sizes:
         edges += [end, end + size, end // columns]

@@ -39,7 +39,7 @@ class Hardware(NamedTuple):
 
 def blocks_for(rows: int, most: int) -> int:
     """No more than the fewest waves need."""
-    return ceil_div(rows, ceil_div(rows, most))
+    return rows if rows <= most else ceil_div(rows, ceil_div(rows, most))
 
 
 def packet_choices(least: int = 1, multiple: int = 1) -> list[int]:

@@ -233,7 +233,7 @@ class TokenAllGather(_Gather):
             args.identity, (args.outputs[:],) = direct.locate(group, call, out)
             args.input = x.data_ptr()
 
-        return set_direct if direct.is_direct(kernel) else plain.set_plain
+        return set_direct if kernel.is_direct else plain.set_plain
 
     def prepared(self, case: Case, ranks: int, fusions: Sequence[FusionParams]) -> list[Call]:
         (call,) = super().prepared(case, ranks, fusions)

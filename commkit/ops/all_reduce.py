@@ -108,7 +108,7 @@ class AllReduce(PlainOp):
             return _kernel(largest, protocol, target, tilings.row_tiling(*row, may_cluster=False))
 
     def extent(self, call: Call, kernel: Kernel) -> tuple[int, list[int]]:
-        if not direct.is_direct(kernel):
+        if not kernel.is_direct:
             return super().extent(call, kernel)
         size = round_up(ceil_div(call.numel, call.ranks), WARP * call.pack)
         sizes = [min(size, max(0, call.numel - rank * size)) for rank in range(call.ranks)]
@@ -118,7 +118,7 @@ class AllReduce(PlainOp):
         def set_direct(args: Structure, x: Tensor, out: Tensor) -> None:
             args.identity, (args.inputs[:], args.outputs[:]) = direct.locate(group, call, x, out)
 
-        return set_direct if direct.is_direct(kernel) else set_plain
+        return set_direct if kernel.is_direct else set_plain
 
     def workload(self, tokens: int, hidden: int, dtype: torch.dtype, ranks: int) -> Case:
         return Case(self.name, (tokens, hidden), dtype)

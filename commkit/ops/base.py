@@ -12,6 +12,7 @@ from torch.distributed import ProcessGroup
 from commkit.backends.base import add_op_method
 from commkit.call import OPS, PACKET_BYTES, Call, Layout, Place, Runner, Shape
 from commkit.cases import Case, Problem, require_same_bits
+from commkit.dispatch.eager import Bind
 from commkit.errors import UnsupportedError
 from commkit.fusions.params import FusionParams
 from commkit.group.group import Group
@@ -94,6 +95,10 @@ class Op(ABC):
     summary: Callable[..., str]  # (call, *args): what COMMKIT_CHECK compares beside the call
     trace: Function  # (traced, place, *args): the result, from traced(*args), which lists tensors
 
+    def route(self, described: Described, bind: Bind, rank: int, *args: object) -> Function:
+        """For all calls with the key of `args`. An op whose key leaves sizes out binds each."""
+        return self.wrap(described, bind(described.call, args), rank, *args)
+
     def results(self, run: Function, *args: object) -> list[Tensor]:
         """What a graph's node returns. It may not write to `args`."""
         return [run(*args)]
@@ -121,10 +126,10 @@ class Op(ABC):
 
     def extent(self, call: Call, kernel: Kernel) -> tuple[int, list[int]]:
         """The kernel's elements in a row, and in each shard."""
-        scale = call.dtype.itemsize // kernel.dtype.itemsize
-        row = kernel.tiling.row_packets * PACKET_BYTES // kernel.dtype.itemsize
-        counts = call.counts if kernel.shards > 1 else (call.rows,)
-        return call.columns if self.needs_rows else row, [n * call.columns * scale for n in counts]
+        size = kernel.dtype.itemsize
+        width = call.columns * call.dtype.itemsize // size
+        row = call.columns if self.needs_rows else kernel.tiling.row_packets * PACKET_BYTES // size
+        return row, [n * width for n in call.counts] if kernel.shards > 1 else [call.rows * width]
 
     @abstractmethod
     def setter(self, call: Call, kernel: Kernel, group: Group) -> Function:

@@ -4,7 +4,7 @@ from torch import Tensor
 
 from commkit.call import Call
 from commkit.group.group import Group
-from commkit.kernels.kernel import Kernel, Tiling
+from commkit.kernels.kernel import Tiling
 from commkit.memory.heap import Heap
 
 DIRECT = "direct"
@@ -12,10 +12,6 @@ DIRECT = "direct"
 
 def if_ours(call: Call, group: Group, heap: Heap | None) -> Call:
     return call._replace(direct=True) if heap and heap is group.find(Heap) else call
-
-
-def is_direct(kernel: Kernel) -> bool:
-    return kernel.parts[-1].path.endswith(DIRECT)
 
 
 def tiling(packets: int) -> Tiling:

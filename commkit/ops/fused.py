@@ -1,16 +1,18 @@
 """fused_all_reduce, fused_reduce_scatter and fused_all_gather."""
 
+from collections.abc import Hashable
 from dataclasses import replace
 from functools import partial
-from typing import cast
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
 from commkit import reference
-from commkit.call import Call, Header, Place
+from commkit.call import Call, Header, Layout, Place
 from commkit.cases import Case, Problem, allowed_ulps
 from commkit.dispatch import BackendLike, GroupLike
+from commkit.dispatch.eager import MAX_ROUTES, Bind
 from commkit.fusions.params import FusedOutput, FusionParams, NormOutput
 from commkit.fusions.quantisers import (
     MXFP8,
@@ -25,9 +27,11 @@ from commkit.kernels import plans
 from commkit.kernels.kernel import Kernel
 from commkit.ops.all_gather import ALL_GATHER, TOKEN_ALL_GATHER
 from commkit.ops.all_reduce import ALL_REDUCE
-from commkit.ops.base import Composition, Question
+from commkit.ops.base import Composition, Described, Function, Question
 from commkit.ops.fused_examples import ExemplifiedOp
+from commkit.ops.fused_kinds import Kinds
 from commkit.ops.fused_steps import around
+from commkit.ops.fused_wrapper import Wrapper
 from commkit.ops.plain import PlainOp, shard_tiling
 from commkit.ops.reduce_scatter import TOKEN_REDUCE_SCATTER
 
@@ -126,7 +130,7 @@ class _WithResidual(ExemplifiedOp):
 
 
 class FusedAllReduce(_WithResidual):
-    plain = ALL_REDUCE
+    plain, kinds = ALL_REDUCE, Kinds(*(name for name in FusionParams._fields if name != "quant"))
 
     def unfused(
         self, place: Place, question: Question, early: bool | None
@@ -135,6 +139,30 @@ class FusedAllReduce(_WithResidual):
 
     def is_sharded(self, params: FusionParams) -> bool:
         return bool(params.residual_reduce_scattered)
+
+    def key(self, x: Any, rank: int, params: FusionParams, early: object, out: Any) -> Hashable:
+        kind = self.kinds.of(x, params, out)
+        return (kind, rank, early) if kind else super().key(x, rank, params, early, out)
+
+    def route(self, described: Described, bind: Bind, rank: int, *args: Any) -> Function:
+        """A kind's route takes any number of rows."""
+        if not self.kinds.of(args[0], args[2], args[4]):
+            return super().route(described, bind, rank, *args)
+        (call, _, layouts), by_rows = described, dict[int, Function]()
+        wrapper = Wrapper(self.output, described, rank, *args)
+
+        def resized(*args: Any) -> Function:
+            (rows, columns), quant = args[0].shape, args[2].quant
+            results = dict.fromkeys(layouts, Layout((rows, columns), call.dtype))
+            if quant:
+                results.update(zip(quant.outputs, quant.layouts((rows,), columns), strict=True))
+            if len(by_rows) >= MAX_ROUTES:
+                by_rows.clear()
+            run = bind(Call._make((*call[:3], rows, *call[4:])), args)
+            return by_rows.setdefault(rows, wrapper.around(results, run, *args))
+
+        resized(*args)
+        return lambda *args: (by_rows.get(args[0].shape[0]) or resized(*args))(*args)
 
     def protocols(self, call: Call) -> tuple[str, ...]:
         return () if call.counts else ("one_shot", "two_shot", "staged")

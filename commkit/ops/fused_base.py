@@ -31,8 +31,7 @@ from commkit.checks import (
     check_width,
     row_counts,
 )
-from commkit.dense import dense
-from commkit.fusions.epilogues import EPILOGUES, STORE, WEIGHTS, Epilogue, are_wide
+from commkit.fusions.epilogues import EPILOGUES, STORE, Epilogue, are_wide
 from commkit.fusions.params import FusedOutput, FusionOp, FusionParams
 from commkit.fusions.quantisers import Quantiser
 from commkit.fusions.sources import Source
@@ -41,9 +40,10 @@ from commkit.kernels.kernel import Kernel
 from commkit.kernels.plans import Target
 from commkit.ops.base import Composition, Described, Function, Op, Question, Traffic, Zeros
 from commkit.ops.fused_steps import around
+from commkit.ops.fused_wrapper import Wrapper
 from commkit.ops.plain import PlainOp
-from commkit.outputs import Given, Outputs, check_given, filled, write_test
-from commkit.records import check_integers, map_tensors, signature, tensors_of
+from commkit.outputs import Given, check_given, filled
+from commkit.records import check_integers, signature
 
 OWN_RANK = "own"  # for a function that takes no rank
 
@@ -52,7 +52,7 @@ def fusion_number(params: FusionParams) -> int:
     """Dynamo makes some integers symbolic, and then miscompares them with enumerations."""
     given = params.fusion_op
     try:
-        return operator.index(given.value if isinstance(given, FusionOp) else given)
+        return operator.index(given._value_ if isinstance(given, FusionOp) else given)
     except TypeError:
         raise TypeError(f"fusion_op must be a FusionOp, not {given!r}") from None
 
@@ -64,30 +64,10 @@ def _check_rank(given: object, place: Place) -> None:
         )
 
 
-def _as_matrix(x: Tensor) -> Tensor:
-    return x if x.dim() == 2 else x.view(-1, x.shape[-1])
-
-
 def _given(out: object) -> Given:
     if not isinstance(out, FusedOutput):
         raise TypeError(f"out must be a FusedOutput, not {type(out).__name__}")
     return {name: getattr(out, name) for name in FusedOutput._fields}
-
-
-def _as_runners_take(params: FusionParams, own_rows: slice | None, wide: bool) -> FusionParams:
-    """`params` itself if nothing has to change. `own_rows` is this rank's part of `add_in`."""
-    if own_rows and params.add_in is not None:
-        params = replace(params, add_in=params.add_in[own_rows])
-    for name in WEIGHTS if wide else ():
-        if (weight := getattr(params, name)) is not None and weight.dtype != torch.float32:
-            params = replace(params, **{name: weight.float()})
-    params = map_tensors(params, dense)
-    for name in ("residual", "add_in"):
-        if (x := getattr(params, name)) is not None and x.dim() != 2:
-            params = replace(params, **{name: _as_matrix(x)})  # type: ignore[arg-type]
-    if params.quant and (quant := map_tensors(params.quant, Tensor.float)) is not params.quant:
-        params = replace(params, quant=quant)
-    return params
 
 
 class FusedOp(Op):
@@ -109,9 +89,11 @@ class FusedOp(Op):
         dim: int = -1,
     ) -> Tensor | FusedOutput:
         early = early if early is None else check_flag("early_signal", early)
-        if isinstance(params, FusionParams) and (fusion_number(params) or params.moe is not None):
-            result = dispatch.run(self, group, backend, (x, rank, params, early, out))
-            return result if fusion_number(params) else result.reduced
+        if isinstance(params, FusionParams):
+            if fusion_number(params):
+                return dispatch.run(self, group, backend, (x, rank, params, early, out))
+            if params.moe is not None:
+                return dispatch.run(self, group, backend, (x, rank, params, early, out)).reduced
         _check_rank(rank, place := dispatch.place(group))
         if params is not None:
             self.epilogue(params)
@@ -254,47 +236,7 @@ class FusedOp(Op):
         )
 
     def wrap(self, described: Described, run: Runner, rank: int, *args: Any) -> Function:
-        (x, _, params, _, out), output = args, self.output
-        counts, wide, own_rows = described.call.counts, described.call.wide_weights, None
-        add_in = params.add_in
-        if counts and add_in is not None and add_in.dim() == 2 and len(add_in) != counts[rank]:
-            own_rows = slice(sum(counts[:rank]), sum(counts[: rank + 1]))
-        outputs = Outputs(described.results, described.device)
-        fits = x is None or (x.dim() == 2 and dense(x) is x)
-        fits = fits and _as_runners_take(params, own_rows, wide) is params
-
-        def as_given(x: Tensor | None, rank: int, params: FusionParams, *_: object) -> FusedOutput:
-            run(x, params, out := output(**outputs.new()))
-            return out
-
-        if fits and out is None:
-            return as_given
-
-        def adapted(
-            x: Tensor | None, rank: int, params: FusionParams, _: object, out: FusedOutput | None
-        ) -> FusedOutput:
-            x = x if x is None else _as_matrix(dense(x))
-            params = _as_runners_take(params, own_rows, wide)
-            given = {} if out is None else vars(out)
-            inputs = [*tensors_of(params).values(), *([] if x is None else [x])]
-            targets = outputs.targets(given, inputs, {"residual": params.residual})
-            flat = {n: t if n == "scale" else _as_matrix(t) for n, t in targets.items()}
-            run(x, params, FusedOutput(**flat))
-            return output(**filled(given, targets))
-
-        if not (fits and x is not None and outputs.takes(given := tensors_of(out))):
-            return adapted
-        inputs, others = tensors_of(params), outputs.without(given)
-        written, read = (list(map(operator.attrgetter, paths)) for paths in (given, inputs))
-        may_write = write_test(given, {"tensor": x, **inputs})
-
-        def into(x: Tensor, rank: int, params: FusionParams, _: object, out: FusedOutput) -> object:
-            if not may_write([get(out) for get in written], [x] + [get(params) for get in read]):
-                return adapted(x, rank, params, _, out)
-            run(x, params, out := output(**vars(out) | others.new()))
-            return out
-
-        return into
+        return Wrapper(self.output, described, rank, *args).around(described.results, run, *args)
 
     def trace(self, traced: Function, place: Place, *args: Any) -> FusedOutput:
         x, rank, params, early, out = args

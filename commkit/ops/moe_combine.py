@@ -115,7 +115,7 @@ class MoeCombine(moe_base.MoeOp):
         return columns, [call.rows * round_up(call.columns, columns)]
 
     def setter(self, call: Call, kernel: Kernel, group: Group) -> Function:
-        is_direct = direct.is_direct(kernel)
+        is_direct = kernel.is_direct
 
         def set_rows(
             args: Structure, x: Tensor, received: Tensor, sent: Tensor, out: Tensor

@@ -235,7 +235,7 @@ class MoeDispatch(moe_base.MoeOp):
         return call.columns, [call.numel * _pieces(call, kernel.tiling)]
 
     def setter(self, call: Call, kernel: Kernel, group: Group) -> Function:
-        rank, is_direct = group.rank, direct.is_direct(kernel)
+        rank, is_direct = group.rank, kernel.is_direct
 
         def set_tokens(args: Structure, inputs: Parts, targets: Parts, *rest: Any) -> None:
             (received, sent, quant), (ids, *_, x), parts, first = rest, inputs, args.part[:], 0

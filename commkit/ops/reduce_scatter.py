@@ -150,7 +150,7 @@ class TokenReduceScatter(_Scatter):
             args.identity, (args.inputs[:],) = direct.locate(group, call, x)
             args.output = out.data_ptr()
 
-        return set_direct if direct.is_direct(kernel) else plain.set_plain
+        return set_direct if kernel.is_direct else plain.set_plain
 
     def prepared(self, case: Case, ranks: int, fusions: Sequence[FusionParams]) -> list[Call]:
         (call,) = super().prepared(case, ranks, fusions)

@@ -1,6 +1,6 @@
 """all_reduce_rms_norm: the usual form of fused_all_reduce, whose routes and tuning it shares."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -15,7 +15,7 @@ from commkit.fusions.quantisers import FP8PerGroup, Quantiser
 from commkit.ops.base import Function, Question
 from commkit.ops.fused import FusedAllReduce
 from commkit.ops.fused_base import OWN_RANK
-from commkit.records import signature
+from commkit.ops.fused_kinds import Kinds
 
 _NORM = FusionOp.RESIDUAL_RMS_NORM
 
@@ -47,17 +47,7 @@ def all_reduce_rms_norm(
 
 
 class AllReduceRmsNorm(FusedAllReduce):
-    output = NormOutput
-
-    def key(self, x: object, rank: object, p: FusionParams, early: object, out: object) -> Hashable:
-        tensors = signature(x), signature(p.norm_weight), signature(p.residual)
-        numbers = p.eps, p.weight_bias, type(p.eps), type(p.weight_bias), early
-        return (
-            tensors,
-            numbers,
-            p.quant is None or signature(p.quant),
-            out is None or signature(out),
-        )
+    output, kinds = NormOutput, Kinds("residual", "norm_weight", "eps", "weight_bias")
 
     def explained(self, place: Place, question: Question) -> Call:
         params = question.params or FusionParams(_NORM)

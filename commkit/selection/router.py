@@ -8,7 +8,7 @@ import torch
 
 from commkit import _torch
 from commkit.backends.base import BuiltIn, CommBackend
-from commkit.call import Binder, Call, Runner, grown, size_class, size_classes_up_to
+from commkit.call import Binder, Call, Runner, class_key, grown, size_class, size_classes_up_to
 from commkit.cases import Problem
 from commkit.config import log
 from commkit.errors import ConfigError, UnsupportedError
@@ -59,7 +59,7 @@ class Router(Resource):
         self._providers = dict(registry.providers())
         self._ready: set[object] = set()  # providers that are set up, and tests that they passed
         self._rankings: dict[object, list[Option]] = {}  # by size class and backend argument
-        self._binders: dict[Call, Binder | None] = {}  # of automatic routes, by size class
+        self._binders: dict[object, Binder | None] = {}  # of automatic routes, by size class
         self._limits: tuple[int, int] | None = None
         if group.is_link:
             self.expect_any_size()
@@ -120,25 +120,28 @@ class Router(Resource):
         if not call.numel:
             self._choose(call, backend)
             return _nothing
+        is_current = self._registered == len(registry.providers())
+        if backend is None and is_current and (binder := self._binders.get(class_key(call))):
+            return binder(call)
         if self._must_calibrate and backend is None:
             self._calibrate()
-        if self._limits and backend is None and not is_capturing(self._group.device):
+        is_put_off = bool(self._limits) and is_capturing(self._group.device)
+        if self._limits and backend is None and not is_put_off:
             self.prepare_like([call])
-        largest, is_current = size_class(call), self._registered == len(registry.providers())
-        if backend is None and is_current and (binder := self._binders.get(largest)):
-            return binder(call)
         chosen, recipe = self._settle(call, backend)
         provider, group = self._providers[chosen.backend], self._group
         runner = recipe.bind(lambda part: provider.bind(part, chosen.algorithm, group), group)
         group.in_use = True
-        is_first = backend is None and [chosen] == self._rankings.get((largest, None), [])[:1]
-        if is_first and not recipe.composition and isinstance(provider, BuiltIn):
-            self._binders[largest] = provider.binder(call, chosen.algorithm, group)
+        ranking = self._rankings.get((size_class(call), None), [])
+        is_first = backend is None and [chosen] == ranking[:1]
+        if is_first and not (recipe.composition or is_put_off) and isinstance(provider, BuiltIn):
+            self._binders[class_key(call)] = provider.binder(call, chosen.algorithm, group)
         return runner
 
     def expect(self, rows: int, elements: int) -> None:
         """From now on, the first call of a kind prepares all its sizes up to these a rank."""
         self._limits = rows, elements
+        self._binders.clear()
 
     def expect_any_size(self) -> None:
         """For a link or a subgroup, whose sizes no `prepare` knows."""
