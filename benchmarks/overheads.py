@@ -70,29 +70,32 @@ def deadline_cost(plan: Plan, call: Call, x: Tensor, group: Group) -> str:
 
 
 def unseen_us(group: Group) -> str:
-    """The host time of calls whose sizes are all new, after `prepare`: the median of 200."""
+    """Single calls of 200 sizes after `prepare`: the median of a first pass and of a second."""
     norm = commkit.FusionOp.RESIDUAL_RMS_NORM
     fusions, ranks = [commkit.FusionParams(norm)], group.size
     commkit.prepare(max_tokens=512, hidden_size=HIDDEN, dtype=torch.bfloat16, fusions=fusions)
     rows = torch.randn(512, HIDDEN, dtype=torch.bfloat16, device="cuda")
-    samples: dict[str, list[float]] = {
-        "all_reduce": [],
-        "token_reduce_scatter": [],
-        "fused norm": [],
-    }
-    for tokens in range(100, 300):
+    ids = torch.zeros(512, 8, dtype=torch.int32, device="cuda")
+    names = "all_reduce", "token_reduce_scatter", "fused norm", "a gather of three tensors"
+    samples: dict[str, list[float]] = {name: [] for name in names}
+    for tokens in [*range(100, 300)] * 2:
         x, counts = rows[:tokens], [tokens - ranks + 1] + [1] * (ranks - 1)
+        own = [each[: counts[group.rank]] for each in (rows, ids, ids)]
         params = commkit.FusionParams(norm, residual=x, norm_weight=x[0])
         calls = (
             partial(commkit.all_reduce, x),
             partial(commkit.token_reduce_scatter, x, None, counts),
             partial(commkit.fused_all_reduce, x, group.rank, None, None, params),
+            partial(commkit.token_all_gather, tuple(own), None, counts),
         )
         for call, times in zip(calls, samples.values(), strict=True):
             start = time.perf_counter()
             call()
             times.append((time.perf_counter() - start) * 1e6)
-    return ", ".join(f"{name} {statistics.median(us):.1f} us" for name, us in samples.items())
+    return ", ".join(
+        f"{name} {statistics.median(us[:200]):.1f} / {statistics.median(us[200:]):.1f} us"
+        for name, us in samples.items()
+    )
 
 
 def through_torch() -> str:
@@ -113,6 +116,8 @@ def measure() -> list[str]:
         "torch.neg": partial(torch.neg, x),
         "fused norm": fused,
         "with out=": partial(fused, out=out),
+        "all_reduce_rms_norm": (usual := partial(commkit.all_reduce_rms_norm, x, x[0], x)),
+        "that with out=": partial(usual, out=out),
     }
     host = zip(calls, host_us(*calls.values()), strict=True)
 
@@ -130,7 +135,7 @@ def measure() -> list[str]:
     return [
         hardware(),
         "  host time: " + ", ".join(f"{name} {us:.1f} us" for name, us in host),
-        f"  with sizes not seen before: {unseen_us(group)}",
+        f"  with a size that is new / seen once: {unseen_us(group)}",
         f"  one token: {deadline}",
         f"  compiling that kernel: {seconds:.2f} s",
         f"  memory floor, every rank copying 2048 tokens: {copy_us:.1f} us",

@@ -81,8 +81,8 @@ def starves_on_one_gpu(library: str, variant: Variant, cell: Cell) -> bool:
     """Kernels that need all their blocks resident, which an MPS share does not promise."""
     two_shot = variant.algorithm.startswith(("2shot", "two_shot"))
     if cell.shared_gpu and library == "sglang push":
-        is_crowded = cell.ranks == 8 or cell.tokens >= 128
-        return is_crowded and not variant.algorithm.endswith("cluster 1")
+        cluster = int(variant.algorithm.split()[-1])
+        return cluster > 1 and (cell.ranks == 8 or cell.tokens * cluster * cell.ranks > 448)
     if not cell.shared_gpu or library not in ("sglang", "flashinfer"):
         return False
     if two_shot and variant.pdl and cell.ranks == 8:
@@ -94,4 +94,4 @@ def starves_on_one_gpu(library: str, variant: Variant, cell: Cell) -> bool:
     if variant == Variant("2shot_push", grid=0.75) and cell.op == "all_reduce":
         return cell.ranks == 8 and cell.tokens >= 512
     one_shot_norm = variant.algorithm == "1shot_push" and cell.op == "all_reduce_rmsnorm"
-    return one_shot_norm and cell.tokens >= {2: 128, 4: 32}.get(cell.ranks, 8)
+    return one_shot_norm and cell.tokens > {2: 32, 4: 8}.get(cell.ranks, 1)

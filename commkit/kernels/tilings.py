@@ -12,6 +12,7 @@ from commkit.kernels.kernel import WARP, Tiling
 _MAX_THREADS = 1024
 _MAX_PACKETS = 8  # a thread, unless a protocol needs a multiple that is larger
 _MAX_CLUSTER = 4
+_ROOMY_SMS = 64  # half of a Hopper GPU
 _PACKETS_PER_SM = 3072  # in flight, to keep the memory busy
 
 
@@ -40,6 +41,10 @@ class Hardware(NamedTuple):
 def blocks_for(rows: int, most: int) -> int:
     """No more than the fewest waves need."""
     return rows if rows <= most else ceil_div(rows, ceil_div(rows, most))
+
+
+def _power_of_two(most: int) -> int:
+    return 1 << most.bit_length() >> 1
 
 
 def packet_choices(least: int = 1, multiple: int = 1) -> list[int]:
@@ -76,12 +81,15 @@ def row_tiling(
     def threads_for(held: int, cluster: int = 1) -> int:
         return round_up(ceil_div(row_packets, held * cluster), WARP)
 
-    # Few rows leave SMs idle, and one SM moves only so many bytes a cycle. Clusters take at most
-    # half of the SMs: on a shared GPU, they can starve each other.
+    # Few rows leave SMs idle, and one SM moves only so many bytes a cycle. In a small share of a
+    # GPU, clusters can starve another rank's, so there they take at most half of the SMs.
     if may_cluster and hardware.capability >= 90:
         least = choices[0]
-        cluster = min(_MAX_CLUSTER, hardware.sms // (2 * rows), ceil_div(row_packets, 128 * least))
-        cluster = 1 << cluster.bit_length() >> 1
+        widest = _power_of_two(min(_MAX_CLUSTER, ceil_div(row_packets, 128 * least)))
+        cluster = min(widest, _power_of_two(hardware.sms // (2 * rows)))
+        has_room = hardware.sms >= _ROOMY_SMS and not hardware.strict and 2 * rows <= hardware.sms
+        if has_room and cluster < widest and least == 1 and threads_for(1, widest) <= 256:
+            return Tiling(threads_for(1, widest), 1, widest, blocks_per_sm=3, one_row=True)
         if cluster > 1 and threads_for(least, cluster) <= 512:
             return Tiling(threads_for(least, cluster), least, cluster, one_row=True)
 

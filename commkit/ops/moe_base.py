@@ -1,11 +1,13 @@
 """What moe_dispatch and moe_combine share. Their calls have `max_tokens` rows."""
 
+import math
 from ctypes import Structure
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from commkit.call import Call, ceil_div
+from commkit.call import Call, ceil_div, round_up
 from commkit.cases import Case, Problem
 from commkit.errors import UnsupportedError
 from commkit.kernels import tilings
@@ -25,16 +27,32 @@ def require_few_ranks(target: Target) -> None:
         raise UnsupportedError(f"its kernel takes up to {WARP} ranks")
 
 
-def token_tiling(target: Target, tokens: int, packets: int, crowded: Tiling) -> Tiling:
+def token_tiling(target: Target, tokens: int, packets: int, crowded: Tiling | None) -> Tiling:
     """For tokens of so many packets, each cut into tiles of its own.
 
-    From five ranks on a tile waits longest for its peers, so several waves get `crowded`, which
-    has more blocks. These and the direct kernels' tilings were measured on one H200 under MPS.
+    Among more ranks a tile waits longer for its peers, so several waves get `crowded`, which has
+    more blocks. These and the direct kernels' tilings were measured on one H200 under MPS.
     """
     choices = [held for held in tilings.packet_choices() if held < 2 * ceil_div(packets, 128)]
+    choices = choices[target.ranks <= 2 and len(choices) > 1 :]
     tiling = tilings.flat_tiling(target.hardware, tokens * packets, choices, target.ranks)
-    is_crowded = 4 < target.ranks <= 8 and not tiling.one_row and crowded.packets in choices
-    return crowded if is_crowded else tiling
+    if crowded and not tiling.one_row and crowded.packets in choices:
+        tiling = crowded
+    return evened(tiling, packets)
+
+
+def evened(tiling: Tiling, packets: int) -> Tiling:
+    """The smallest tile that cuts a token into as few pieces.
+
+    Ids and weights put most tokens just over a power of two, and a block may only ever get the
+    last piece of its tokens.
+    """
+    share = ceil_div(packets, ceil_div(packets, tiling.row_packets))
+    helds = range(1, tiling.packets + 1)
+    shapes = [(max(2 * WARP, round_up(ceil_div(share, held), WARP)), held) for held in helds]
+    fitting = [shape for shape in shapes if shape[0] <= tiling.threads]
+    threads, held = min(fitting, key=math.prod)
+    return replace(tiling, threads=threads, packets=held)
 
 
 def draw_ids(problem: Problem) -> list[Tensor]:

@@ -24,7 +24,10 @@ from commkit.ops.base import Composition, Described, Function, Question, Traffic
 from commkit.outputs import Outputs, filled
 from commkit.records import signature
 
-_CROWDED = Tiling(128, 1, blocks_per_sm=6, streamed=True)
+_CROWDED = {  # by ranks
+    **dict.fromkeys((3, 4), Tiling(128, 2, blocks_per_sm=4, streamed=True)),
+    **dict.fromkeys((5, 6, 7, 8), Tiling(128, 1, blocks_per_sm=6, streamed=True)),
+}
 
 
 def moe_combine(
@@ -104,7 +107,9 @@ class MoeCombine(moe_base.MoeOp):
             held = max(1, min(ceil_div(packets, 128), 8 // target.ranks))
             tiling = Tiling(128, held, blocks_per_sm=7 if target.ranks <= 8 else 4)
         else:
-            tiling = moe_base.token_tiling(target, largest.rows, packets, _CROWDED)
+            tiling = moe_base.token_tiling(
+                target, largest.rows, packets, _CROWDED.get(target.ranks)
+            )
         pieces = "kPieces", ceil_div(packets, tiling.row_packets)
         own = Header("kernels/moe_combine" + "_direct" * is_direct, (pieces,))
         boxes = target.ranks * (1 if is_direct else tiling.packets)

@@ -51,7 +51,8 @@ Parts = Sequence[Tensor | None]
 _PARTS = "expert_ids", "weights", "scale", "tensor"  # as csrc/protocol/tokens.cuh sends them
 _LINE_PACKETS = 8  # the row starts at a cache line of the mailboxes
 _MAX_EXPERTS = (1 << 31) - 1
-_CROWDED = Tiling(128, 2, blocks_per_sm=4, streamed=True)
+_DIRECT = Tiling(128, 2, blocks_per_sm=7, streamed=True)
+_CROWDED = dict.fromkeys(range(5, 9), Tiling(128, 2, blocks_per_sm=5, streamed=True))  # by ranks
 
 
 def moe_dispatch(
@@ -217,9 +218,9 @@ class MoeDispatch(moe_base.MoeOp):
             row = target.hardware, largest.rows, packets, tilings.packet_choices()
             tiling = plans.require_tiling(tilings.row_tiling(*row, may_cluster=False), largest)
         elif is_direct:
-            tiling = Tiling(256, min(4, ceil_div(packets, 256)), blocks_per_sm=3, streamed=True)
+            tiling = moe_base.evened(_DIRECT, packets)
         else:
-            tiling = moe_base.token_tiling(target, largest.rows, packets, _CROWDED)
+            tiling = moe_base.token_tiling(target, largest.rows, packets, _CROWDED.get(ranks))
         constants = {
             "kParts": len(_PARTS),
             "kQuantises": bool(largest.fusion),

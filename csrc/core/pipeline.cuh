@@ -11,4 +11,8 @@ struct Arguments {
   EpilogueArguments epilogue;
 };
 
+DEVICE void read_source(const SourceArguments& args, const Tile& tile, Packets& x) {
+  Source(args, tile).read(args, tile, x);
+}
+
 }  // namespace commkit

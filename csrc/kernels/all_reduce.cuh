@@ -11,8 +11,11 @@ KERNEL(Arguments args) {
     const Tile tile(args.matrix, 0, index);
     if (index == block_index() / kCluster) begin_kernel(args.team);  // all above overlaps it
     Packets x;
-    read_source(args.source, tile, x);
+    const Source source(args.source, tile);
+    if (Source::kLooksUp) begin_exchange(channel);  // wherever a load's latency hides it
+    source.read(args.source, tile, x);
     Epilogue epilogue(args.epilogue, tile);
+    if (!Source::kLooksUp) begin_exchange(channel);
     exchange(channel, tile, x);
     epilogue.finish(args.epilogue, tile, x, reducer);
   }

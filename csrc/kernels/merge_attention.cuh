@@ -26,6 +26,24 @@ struct Larger {
   static DEVICE u32 of(u32 a, u32 b) { return as_float(a) < as_float(b) ? b : a; }
 };
 
+// The quotients of IEEE division, for a total of 1 to kRanks. One correction of the product with
+// the reciprocal gives them (Brisebarre, Muller and Raina, 2004) unless a step leaves fp32's range.
+DEVICE void divide(Floats& sum, float total, float reciprocal) {
+  bool is_extreme = false;
+  UNROLL for (int i = 0; i < kPack; ++i) {
+    const u32 magnitude = as_bits(sum.at[i]) << 1 >> 1;
+    is_extreme |= magnitude != 0 && magnitude - (32 << 23) >= 192u << 23;  // 2^-95 to 2^97
+  }
+  if (RARELY(is_extreme)) {
+    UNROLL for (int i = 0; i < kPack; ++i) sum.at[i] /= total;
+    return;
+  }
+  UNROLL for (int i = 0; i < kPack; ++i) {
+    const float near = sum.at[i] * reciprocal;
+    sum.at[i] = multiply_add(multiply_add(-near, total, sum.at[i]), reciprocal, near);
+  }
+}
+
 KERNEL(Arguments args) {
   Channel channel(args.team);
   const u32 own = args.team.rank, member = thread_index() % kSpan;
@@ -79,8 +97,9 @@ KERNEL(Arguments args) {
         sum[v].add(adders >> lane & 1 ? p[rank * kPackets + v] : Packet{}, each);
       }
     }
+    const float divisor = total == 0 ? 1 : total, reciprocal = 1 / divisor;
     UNROLL for (int v = 0; v < kPackets; ++v) {
-      UNROLL for (int i = 0; i < kPack; ++i) sum[v].at[i] /= total == 0 ? 1 : total;
+      divide(sum[v], divisor, reciprocal);
       Element* at = args.output + (u64{head} * kHeadPackets + packet(v)) * kPack;
       store_packet<kStreamed>(at, sum[v].rounded(), has(v));
     }

@@ -4,6 +4,7 @@
 
 namespace commkit {
 
+DEVICE void begin_exchange(Channel&) {}
 DEVICE void exchange(Channel&, const Tile&, Packets&) {}
 
 }  // namespace commkit

@@ -6,8 +6,9 @@ namespace commkit {
 
 static_assert(kBoxes >= kRanks * kPackets);
 
+DEVICE void begin_exchange(Channel& channel) { begin_tile(channel); }
+
 DEVICE void exchange(Channel& channel, const Tile& tile, Packets& x) {
-  begin_tile(channel);
   in_turns(channel, [&] {
     UNROLL for (int v = 0; v < kPackets; ++v) {
       broadcast(channel, channel.team.rank * kPackets + v, x[v], tile.has(v));

@@ -11,12 +11,13 @@ constexpr int kOwned = (kPackets + kRanks - 1) / kRanks;  // at most
 constexpr int kSumBoxes = kRanks * kOwned;                // the first after the addends'
 static_assert(kBoxes >= kSumBoxes + kPackets && !kHearsItself);
 
+DEVICE void begin_exchange(Channel& channel) { begin_tile(channel); }
+
 DEVICE void exchange(Channel& channel, const Tile& tile, Packets& x) {
   const u32 warp = thread_index() / kWarp;
   const u32 turn = tile.row * kCluster + block_index() % kCluster + warp * kPackets;
   const u32 first = (turn + kRanks - channel.team.rank) % kRanks;
   const auto owner = [&](u32 v) { return around_ring(first, v % kRanks); };  // 0 is us
-  begin_tile(channel);
 
   Packet sum[kOwned] = {};
   u32 box[kOwned] = {};  // that the sum goes to; 0 where we own no packet

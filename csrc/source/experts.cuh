@@ -13,14 +13,12 @@ struct Experts {
 };
 
 struct Term {
-  const Element* row;  // null adds zeros
+  u64 offset;   // of its row in the table
+  bool exists;  // or else its row is zeros
   float weight;
 };
 
-DEVICE float expert_weight(const Experts& args, u64 index) {
-  return to_float(ExpertWeight{load(&args.expert_weights[index].bits)});
-}
-
+// Whole warps call term_at(first, t) for term first + t, in order and up to a whole batch.
 // A sum that starts at +0 is never -0, so the zeros that fill a batch change no bit of it.
 template <class TermAt>
 DEVICE void sum_experts(const Experts& args, const Tile& tile, Packets& x, TermAt term_at) {
@@ -30,17 +28,15 @@ DEVICE void sum_experts(const Experts& args, const Tile& tile, Packets& x, TermA
     UNROLL for (int s = 0; s < kSums; ++s) {
       x[v + s] = args.input ? tile.read(args.input, v + s) : Packet{};
     }
-    const bool has_any = tile.has(v) || tile.has(v + kSums - 1);
+    const bool has_any = ballot(tile.has(v) || tile.has(v + kSums - 1));
     for (u32 first = 0; has_any && first < args.terms; first += kTerms) {
       Term term[kTerms];
       Packet p[kTerms][kSums];
+      UNROLL for (int t = 0; t < kTerms; ++t) term[t] = term_at(first, t);
       UNROLL for (int t = 0; t < kTerms; ++t) {
-        term[t] = first + t < args.terms ? term_at(first + t) : Term{};
-      }
-      UNROLL for (int t = 0; t < kTerms; ++t) {
-        const u32 width = term[t].row ? tile.width : 0;
+        const u32 width = term[t].exists ? tile.width : 0;
         UNROLL for (int s = 0; s < kSums; ++s) {
-          p[t][s] = load_masked(term[t].row, tile.column[v + s], width);
+          p[t][s] = load_masked(args.table + term[t].offset, tile.column[v + s], width);
         }
       }
       UNROLL for (int t = 0; t < kTerms; ++t) {

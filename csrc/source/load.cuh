@@ -1,4 +1,6 @@
 // The input as it is.
+//
+// A source that looks its rows up starts on that when it is constructed.
 #pragma once
 #include "core/tile.cuh"
 
@@ -8,8 +10,14 @@ struct SourceArguments {
   const Element* input;
 };
 
-DEVICE void read_source(const SourceArguments& args, const Tile& tile, Packets& x) {
-  tile.read(args.input, x);
-}
+struct Source {
+  static constexpr bool kLooksUp = false;
+
+  DEVICE Source(const SourceArguments&, const Tile&) {}
+
+  DEVICE void read(const SourceArguments& args, const Tile& tile, Packets& x) const {
+    tile.read(args.input, x);
+  }
+};
 
 }  // namespace commkit

@@ -8,6 +8,7 @@ import torch
 from commkit import FP8PerGroup
 from commkit.call import OPS
 from commkit.cases import Case, Problem
+from commkit.kernels import plans
 from sim.simulator import Simulator
 
 BOTH = "moe_dispatch", "moe_combine"
@@ -29,6 +30,15 @@ def test_scales_that_are_longer_than_their_rows(algorithm):
     case = Case(BOTH[0], (9, 2048), counts=(9, 4), widths=(6,), experts=9, options=options)
     assert sim.queue(case, algorithm).plan.kernel.constants["kMixedPackets"] > 1
     sim.run()
+
+
+@pytest.mark.parametrize("algorithm", ["one_shot", "direct"])
+@pytest.mark.parametrize("ranks", [2, 4, 8])
+@pytest.mark.parametrize("hidden", [2048, 4096, 8192])
+def test_ids_and_weights_do_not_double_the_tiles_of_a_token(hidden, ranks, algorithm):
+    call = Problem(OPS[BOTH[0]].workload(4096, hidden, torch.bfloat16, ranks), ranks, "meta").call
+    kernel = plans.plan(call, algorithm, Simulator(ranks, 0).target).kernel
+    assert kernel.constants["kPieces"] * kernel.tiling.row_packets <= 1.5 * hidden / 8
 
 
 def test_32_ranks():

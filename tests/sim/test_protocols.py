@@ -310,3 +310,19 @@ def test_merging_more_heads_than_one_wave_holds(ranks, head, scatters, held):
     queued = sim.queue(Case("merge_attention", (33, 2 * ranks, head), dim=scatters))
     assert queued.plan.kernel.tiling.packets == held and queued.rows > queued.blocks
     sim.run()
+
+
+@pytest.mark.parametrize("algorithm", ["one_shot", "staged"])
+def test_more_choices_of_a_token_than_a_warp_has_lanes(algorithm):
+    sim = Simulator(2, 1)
+    sim.queue(Case("fused_all_reduce", (2, 520), moe=MoeFinalize, experts=41), algorithm)
+    sim.run()
+
+
+def test_merging_rounds_as_division_does_at_both_ends_of_the_range():
+    problem = Problem(Case("merge_attention", (4, 64, 32), torch.float32), 3, "cpu")
+    for x in problem.inputs:
+        x.clamp_(-1, 1).mul_(2.0 ** torch.arange(-130, 126, device="cpu").view(4, 64, 1))
+    sim = Simulator(3, 1)
+    sim.queue(None, problem=problem)
+    sim.run()
