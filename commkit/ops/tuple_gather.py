@@ -1,5 +1,7 @@
 """token_all_gather of a tuple. Its `args` are (tensors, counts, out); its operands two lists."""
 
+import math
+import operator
 import struct
 from collections.abc import Hashable, Sequence
 from ctypes import Structure
@@ -21,7 +23,7 @@ from commkit.call import (
 )
 from commkit.cases import Case, Problem, require_same_bits
 from commkit.checks import check_counts, check_tensor
-from commkit.dense import dense
+from commkit.dense import allocator, dense
 from commkit.errors import UnsupportedError
 from commkit.group.group import Group
 from commkit.kernels import plans, tilings
@@ -30,11 +32,11 @@ from commkit.ops import plain
 from commkit.ops.base import Composition, Described, Function, Question, Traffic
 from commkit.ops.several import RowsOp, gather_of_rows, gather_rows
 from commkit.outputs import Given, Outputs, check_given, filled
-from commkit.packing import row_bytes
 from commkit.records import signature
 
 Tensors = Sequence[Tensor]
 _MAX_SHARDS = 128  # of all tensors together, in 4 KiB of kernel arguments
+_form = operator.attrgetter("shape", "dtype", "device")
 
 
 def _given(out: object, count: int) -> Given:
@@ -46,7 +48,8 @@ def _given(out: object, count: int) -> Given:
 
 
 def _tiles(call: Call, tile_bytes: int) -> list[int]:
-    return [ceil_div(max(call.counts) * width, tile_bytes) for width in call.widths]
+    longest = max(call.counts)
+    return [ceil_div(longest * width, tile_bytes) for width in call.widths]
 
 
 class TupleGather(RowsOp):
@@ -55,34 +58,43 @@ class TupleGather(RowsOp):
     adds, takes_uneven_rows, provided = False, True, False
 
     def key(self, tensors: Tensors, counts: Shape, out: object) -> Hashable:
-        return signature(tensors), counts, out is None or signature(out)
+        return *map(_form, tensors), counts, out is None or signature(out)
 
     def describe(self, place: Place, tensors: Tensors, counts: Shape, out: object) -> Described:
         check_counts(counts, place.size)
         if not tensors:
             raise ValueError("tensor is an empty tuple")
-        device, results = check_tensor("tensor[0]", tensors[0]).device, {}
+        device, rows = check_tensor("tensor[0]", tensors[0]).device, sum(counts)
+        results, widths = {}, []
         for index, x in enumerate(tensors):
             shape = tuple(check_tensor(name := f"tensor[{index}]", x, device=device).shape)
             plain.check_own_rows(name, shape, counts, place.rank)
-            results[f"{index}"] = Layout((sum(counts), *shape[1:]), x.dtype)
-        check_given(_given(out, len(tensors)), results, device)
-        widths = tuple([row_bytes(x) for x in tensors])
-        matrix = sum(counts), sum(widths), counts
-        return Described(
-            Call(self.name, torch.uint8, place.size, *matrix, widths=widths), device, results
-        )
+            results[f"{index}"] = Layout((rows, *shape[1:]), dtype := x.dtype)
+            widths.append(math.prod(shape[1:]) * dtype.itemsize)
+        if out is not None:
+            check_given(_given(out, len(tensors)), results, device)
+        call = Call(self.name, torch.uint8, place.size, rows, sum(widths), counts, 0, tuple(widths))
+        return Described(call, device, results)
 
-    def wrap(self, described: Described, run: Runner, *_: object) -> Function:
-        outputs = Outputs(described.results, described.device)
+    def wrap(self, described: Described, run: Runner, rank: int, *args: object) -> Function:
+        _, device, layouts = described
+        if args[2] is None:
+            new = [allocator(layout, device) for layout in layouts.values()]
 
-        def gather(tensors: Tensors, counts: Shape, out: object) -> tuple[Tensor, ...]:
-            inputs, given = [dense(x) for x in tensors], _given(out, len(tensors))
-            targets = outputs.targets(given, inputs) if given else outputs.new()
+            def returning(tensors: Tensors, *_: object) -> tuple[Tensor, ...]:
+                run([*map(dense, tensors)], results := [allocate() for allocate in new])
+                return tuple(results)
+
+            return returning
+        outputs = Outputs(layouts, device)
+
+        def into(tensors: Tensors, counts: Shape, out: object) -> tuple[Tensor, ...]:
+            inputs, given = [*map(dense, tensors)], _given(out, len(tensors))
+            targets = outputs.targets(given, inputs)
             run(inputs, list(targets.values()))
             return tuple(filled(given, targets).values())
 
-        return gather
+        return into
 
     def trace(
         self, traced: Function, place: Place, tensors: Tensors, counts: Shape, out: object
@@ -116,12 +128,10 @@ class TupleGather(RowsOp):
     def setter(self, call: Call, kernel: Kernel, group: Group) -> Function:
         columns = kernel.tiling.row_packets * PACKET_BYTES
         part = struct.Struct(f"QQII{3 * call.ranks}Q")
+        # Scaled by a width, these are a part's shards. Only scales would need their first rows.
+        edges = plans.ring_order(list(call.counts), call.rows + 1, group.rank)
         matrices = [
-            (
-                tiles,
-                columns,
-                *plans.ring_order([n * width for n in call.counts], columns, group.rank),
-            )
+            (tiles, columns, *[edge * width for edge in edges])
             for width, tiles in zip(call.widths, _tiles(call, columns), strict=True)
         ]
 
