@@ -8,6 +8,7 @@ import torch
 ROUND_TRIPS = "moe_round_trip", "moe_round_trip_skewed"
 NORMS = "all_reduce_rmsnorm", "moe_rmsnorm", "moe_finalize_rmsnorm", "sandwich_norm"
 DECODING = "merge_attention", "merge_attention_scattered", "sharded_argmax"
+EARLY = "all_reduce", "all_reduce_rmsnorm", "moe_finalize_rmsnorm", "sandwich_norm", "qk_norm"
 DIRECT = "all_reduce", "token_all_gather", "token_reduce_scatter"
 
 
@@ -37,7 +38,7 @@ def _all(algorithms: tuple[str, ...], grids: tuple[float, ...] = (1.0,)) -> list
 
 def variants(library: str, cell: Cell) -> list[Variant]:
     op, norms = cell.op, ("all_reduce", "all_reduce_rmsnorm")
-    if library == "commkit" or (library == "commkit, early" and op in (*norms, "qk_norm")):
+    if library == "commkit" or (library == "commkit, early" and op in EARLY):
         return [Variant("auto", True)]
     if op in ROUND_TRIPS:
         if library == "flashinfer":

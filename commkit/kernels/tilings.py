@@ -94,7 +94,7 @@ def row_tiling(
             return Tiling(threads_for(least, cluster), least, cluster, one_row=True)
 
     rows_per_sm = ceil_div(rows, hardware.sms)
-    wanted = {1: _MAX_THREADS, 2: 512}.get(rows_per_sm, 256)
+    wanted = 512 if rows_per_sm <= 2 else 256
     fewest = {1: 1, 2: 2}.get(rows_per_sm, 4) if row_packets >= 512 else 1
     fitting = (held for held in choices if held >= fewest and threads_for(held) <= wanted)
     held = next(fitting, choices[-1])
@@ -106,6 +106,8 @@ def row_tiling(
     most = 4 if rows_per_sm > 4 and held == choices[0] <= 4 else 3
     if rows_per_sm > 2:  # short rows need more blocks to keep as many bytes in flight
         most = max(most, min(6, _PACKETS_PER_SM // (threads * held)))
+    if rows_per_sm == 1 and held > 1:  # alone on its SM, a block may take every register
+        most = 1
     blocks_per_sm = max(1, min(most, room // threads))
     sizes = {"one_row": rows_per_sm <= blocks_per_sm, "streamed": rows_per_sm > 1}
     return Tiling(threads, held, blocks_per_sm=blocks_per_sm, **sizes)

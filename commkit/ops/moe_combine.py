@@ -105,7 +105,7 @@ class MoeCombine(moe_base.MoeOp):
         packets, is_direct = ceil_div(largest.columns, largest.pack), protocol == direct.DIRECT
         if is_direct:
             held = max(1, min(ceil_div(packets, 128), 8 // target.ranks))
-            tiling = Tiling(128, held, blocks_per_sm=7 if target.ranks <= 8 else 4)
+            tiling = Tiling(128, held, blocks_per_sm=7 if target.ranks <= 8 else 4, streamed=True)
         else:
             tiling = moe_base.token_tiling(
                 target, largest.rows, packets, _CROWDED.get(target.ranks)

@@ -49,7 +49,6 @@ from commkit.records import signature
 Quant = FP8PerGroup | FP8PerToken | None
 Parts = Sequence[Tensor | None]
 _PARTS = "expert_ids", "weights", "scale", "tensor"  # as csrc/protocol/tokens.cuh sends them
-_LINE_PACKETS = 8  # the row starts at a cache line of the mailboxes
 _MAX_EXPERTS = (1 << 31) - 1
 _DIRECT = Tiling(128, 2, blocks_per_sm=7, streamed=True)
 _CROWDED = dict.fromkeys(range(5, 9), Tiling(128, 2, blocks_per_sm=5, streamed=True))  # by ranks
@@ -107,7 +106,8 @@ def _row_packets(call: Call) -> int:
 
 
 def _first_of_row(call: Call) -> int:
-    return round_up(call.widths[0] // call.pack, _LINE_PACKETS)
+    """A row starts at a warp, whose stores then cover whole cache lines."""
+    return round_up(call.widths[0] // call.pack, WARP)
 
 
 def _pieces(call: Call, tiling: Tiling) -> int:
