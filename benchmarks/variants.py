@@ -88,8 +88,8 @@ def starves_on_one_gpu(library: str, variant: Variant, cell: Cell) -> bool:
         return False
     if two_shot and variant.pdl and cell.ranks == 8:
         return True
-    if library == "flashinfer" and variant.pdl and cell.ranks == 8 and cell.op == "all_reduce":
-        return cell.tokens >= 8
+    if library == "flashinfer" and variant.pdl and cell.ranks == 8:
+        return cell.op in ("all_reduce", "moe_rmsnorm") and cell.tokens > 1
     if library == "sglang" and two_shot and cell.ranks == 4 and variant.grid == 1:
         return True
     if variant == Variant("2shot_push", grid=0.75) and cell.op == "all_reduce":
