@@ -12,7 +12,7 @@ from functools import partial
 
 import torch
 import torch.distributed as dist
-from compare import shared_gpu_env
+from compare import NCCL_AT_ITS_BEST, shared_gpu_env
 from torch import Tensor
 
 import commkit
@@ -148,7 +148,7 @@ def main() -> None:
     parser.add_argument("--nccl", action="store_true", help="also torch.distributed's backends")
     args = parser.parse_args()
     for size in args.ranks:
-        with Ranks(size, device="cuda", env=shared_gpu_env(size)) as ranks:
+        with Ranks(size, device="cuda", env=shared_gpu_env(size) | NCCL_AT_ITS_BEST) as ranks:
             print("\n".join(ranks.run(measure)[0]), flush=True)
             if args.nccl:
                 print(ranks.run(through_torch)[0], flush=True)

@@ -112,7 +112,7 @@ def plot(rows: list[Row], path: Path) -> None:
     grid = figure.subplots(len(tables), len(sizes), sharey=True, sharex=True, squeeze=False)
     for axes_row, ((op, _, _), cells) in zip(grid, tables, strict=True):
         for axes, size in zip(axes_row, sizes, strict=True):
-            for color, name in enumerate(("commkit", *PEERS)):
+            for color, name in enumerate(("commkit", *PEERS, "commkit.empty")):
                 times = {t: c[name]["us"] for (w, t), c in cells.items() if w == size and name in c}
                 if points := {tokens: us for tokens, us in times.items() if us}:
                     axes.loglog(
@@ -121,7 +121,7 @@ def plot(rows: list[Row], path: Path) -> None:
             axes.set(title=f"{op}, W={size}", xlabel="tokens", ylabel="µs")
             axes.label_outer()
             axes.grid(alpha=0.3)
-    grid[0][0].legend()
+        axes_row[0].legend(fontsize="small")
     where = "on one {gpu} under MPS" if rows[0]["shared_gpu"] else "with one {gpu} each"
     figure.suptitle(f"W ranks {where.format(**rows[0]['versions'])}; lower is better")
     figure.savefig(path, dpi=90)

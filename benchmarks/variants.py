@@ -93,6 +93,6 @@ def starves_on_one_gpu(library: str, variant: Variant, cell: Cell) -> bool:
     if library == "sglang" and two_shot and cell.ranks == 4 and variant.grid == 1:
         return True
     if variant == Variant("2shot_push", grid=0.75) and cell.op == "all_reduce":
-        return cell.ranks == 8 and cell.tokens >= 512
+        return cell.ranks == 8 and cell.tokens >= 300
     one_shot_norm = variant.algorithm == "1shot_push" and cell.op == "all_reduce_rmsnorm"
     return one_shot_norm and cell.tokens > {2: 32, 4: 8}.get(cell.ranks, 1)

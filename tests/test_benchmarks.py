@@ -49,9 +49,20 @@ def test_a_peer_on_its_own_memory_meets_tensors_from_empty():
 
 
 @pytest.mark.parametrize(
-    ("op", "published"), [("all_reduce_rmsnorm", 1.69), ("moe_round_trip", 1.38)]
+    ("op", "name"),
+    [
+        ("all_reduce", "all-reduce"),
+        ("all_reduce_rmsnorm", "all-reduce + residual + RMSNorm"),
+        ("moe_finalize_rmsnorm", "MoE finalize + all-reduce + norm"),
+        ("token_all_gather", "token gather"),
+        ("token_reduce_scatter", "token scatter"),
+        ("moe_round_trip", "MoE dispatch + combine, up to 512 tokens a rank"),
+    ],
 )
-def test_the_published_speed_up_follows_from_the_results(op, published):
-    rows = json.loads(Path(report.__file__).with_name("results").joinpath("h200.json").read_text())
-    cells = report.by_cell(rows)[op, 7168, "bfloat16"].values()
-    assert round(statistics.geometric_mean(map(report.speed_up, cells)), 2) == published
+def test_the_readmes_speed_ups_follow_from_the_results(op, name):
+    root = Path(__file__).parents[1]
+    rows = json.loads((root / "benchmarks/results/h200.json").read_text())
+    ratios = [*map(report.speed_up, report.by_cell(rows)[op, 7168, "bfloat16"].values())]
+    lines = (root / "README.md").read_text(encoding="utf-8").splitlines()
+    (line,) = (each for each in lines if each.startswith(f"| {name} |"))
+    assert line.endswith(f"| {statistics.geometric_mean(ratios):.2f} | {min(ratios):.2f} |")
