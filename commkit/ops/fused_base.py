@@ -184,7 +184,12 @@ class FusedOp(Op):
         )
 
     def key(
-        self, x: object, rank: int, params: FusionParams, early: object, out: object
+        self,
+        x: Tensor | None,
+        rank: int,
+        params: FusionParams,
+        early: object,
+        out: FusedOutput | None,
     ) -> Hashable:
         return signature(x), rank, signature(params), early, out is None or signature(out)
 
@@ -236,7 +241,7 @@ class FusedOp(Op):
         )
 
     def wrap(self, described: Described, run: Runner, rank: int, *args: Any) -> Function:
-        return Wrapper(self.output, described, rank, *args).around(described.results, run, *args)
+        return Wrapper(self.output, described, rank, args).around(described.results, run, args)
 
     def trace(self, traced: Function, place: Place, *args: Any) -> FusedOutput:
         x, rank, params, early, out = args
@@ -248,8 +253,9 @@ class FusedOp(Op):
         check_given(given, results, tensors[0].device)
         return self.output(**filled(given, results))
 
-    def results(self, run: Function, *args: Any) -> list[Tensor]:
+    def results(self, run: Function, *args: object) -> list[Tensor]:
         out, params = run(*args), args[2]
+        assert isinstance(params, FusionParams)
         names = (
             *self.epilogue(params).outputs(params),
             *(params.quant.outputs if params.quant else ()),
