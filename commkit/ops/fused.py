@@ -140,15 +140,8 @@ class FusedAllReduce(_WithResidual):
     def is_sharded(self, params: FusionParams) -> bool:
         return bool(params.residual_reduce_scattered)
 
-    def key(
-        self,
-        x: Tensor | None,
-        rank: int,
-        params: FusionParams,
-        early: object,
-        out: FusedOutput | None,
-    ) -> Hashable:
-        kind = x is not None and self.kinds.of(x, params, out)
+    def key(self, x: Any, rank: int, params: FusionParams, early: object, out: Any) -> Hashable:
+        kind = self.kinds.of(x, params, out)
         return (kind, rank, early) if kind else super().key(x, rank, params, early, out)
 
     def route(self, described: Described, bind: Bind, rank: int, *args: Any) -> Function:
@@ -156,7 +149,7 @@ class FusedAllReduce(_WithResidual):
         if not self.kinds.of(args[0], args[2], args[4]):
             return super().route(described, bind, rank, *args)
         (call, _, layouts), by_rows = described, dict[int, Function]()
-        wrapper = Wrapper(self.output, described, rank, args)
+        wrapper = Wrapper(self.output, described, rank, *args)
 
         def resized(*args: Any) -> Function:
             (rows, columns), quant = args[0].shape, args[2].quant
@@ -166,7 +159,7 @@ class FusedAllReduce(_WithResidual):
             if len(by_rows) >= MAX_ROUTES:
                 by_rows.clear()
             run = bind(Call._make((*call[:3], rows, *call[4:])), args)
-            return by_rows.setdefault(rows, wrapper.around(results, run, args))
+            return by_rows.setdefault(rows, wrapper.around(results, run, *args))
 
         resized(*args)
         return lambda *args: (by_rows.get(args[0].shape[0]) or resized(*args))(*args)

@@ -184,12 +184,7 @@ class FusedOp(Op):
         )
 
     def key(
-        self,
-        x: Tensor | None,
-        rank: int,
-        params: FusionParams,
-        early: object,
-        out: FusedOutput | None,
+        self, x: object, rank: int, params: FusionParams, early: object, out: object
     ) -> Hashable:
         return signature(x), rank, signature(params), early, out is None or signature(out)
 
@@ -241,7 +236,7 @@ class FusedOp(Op):
         )
 
     def wrap(self, described: Described, run: Runner, rank: int, *args: Any) -> Function:
-        return Wrapper(self.output, described, rank, args).around(described.results, run, args)
+        return Wrapper(self.output, described, rank, *args).around(described.results, run, *args)
 
     def trace(self, traced: Function, place: Place, *args: Any) -> FusedOutput:
         x, rank, params, early, out = args
@@ -253,9 +248,8 @@ class FusedOp(Op):
         check_given(given, results, tensors[0].device)
         return self.output(**filled(given, results))
 
-    def results(self, run: Function, *args: object) -> list[Tensor]:
+    def results(self, run: Function, *args: Any) -> list[Tensor]:
         out, params = run(*args), args[2]
-        assert isinstance(params, FusionParams)
         names = (
             *self.epilogue(params).outputs(params),
             *(params.quant.outputs if params.quant else ()),

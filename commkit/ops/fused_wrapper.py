@@ -3,6 +3,8 @@
 import operator
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,7 +19,6 @@ from commkit.outputs import Outputs, filled, write_test
 from commkit.records import map_tensors, tensors_of
 
 Layouts = Mapping[str, Layout]
-Args = tuple[Tensor | None, int, FusionParams, bool | None, FusedOutput | None]  # of a fused op
 
 
 def _as_matrix(x: Tensor) -> Tensor:
@@ -50,7 +51,7 @@ def _getter(*paths: str) -> Callable[[object], tuple[Tensor, ...]]:
 class Wrapper:
     """For calls like one, perhaps but for their number of rows. It holds no tensor."""
 
-    def __init__(self, output: type[FusedOutput], like: Described, rank: int, args: Args) -> None:
+    def __init__(self, output: type[FusedOutput], like: Described, rank: int, *args: Any) -> None:
         (call, self._device, layouts), (x, _, params, _, out) = like, args
         self._output, self._wide, self._own_rows = output, call.wide_weights, None
         counts, add_in = call.counts, params.add_in
@@ -68,11 +69,10 @@ class Wrapper:
         self._names = *given, "tensor", *inputs
         self._written, self._read = _getter(*given), _getter(*inputs)
 
-    def around(self, layouts: Layouts, run: Runner, args: Args) -> Function:
+    def around(self, layouts: Layouts, run: Runner, *args: Any) -> Function:
         """For the calls with the sizes of `args`."""
         if not self._fits:
-            outputs = Outputs(layouts, self._device)
-            return lambda x, _, params, __, out: self._adapted(outputs, run, x, params, out)
+            return partial(self._adapted, Outputs(layouts, self._device), run)
         (x, _, params, _, out), output = args, self._output
         new = [(name, allocator(layouts[name], self._device)) for name in self._allocated]
 
@@ -83,13 +83,12 @@ class Wrapper:
         if out is None:
             return as_given
         written, read = self._written, self._read
-        assert x is not None
         tensors = zip(self._names, (*written(out), x, *read(params)), strict=True)
         may_write = write_test([(name, y.nbytes) for name, y in tensors], len(written(out)))
 
         def into(x: Tensor, rank: int, params: FusionParams, _: object, out: FusedOutput) -> object:
             if not may_write((*written(out), x, *read(params))):
-                return self._adapted(Outputs(layouts, self._device), run, x, params, out)
+                return self._adapted(Outputs(layouts, self._device), run, x, rank, params, _, out)
             out = output(*of_output(out))
             for name, allocate in new:
                 setattr(out, name, allocate())
@@ -98,14 +97,8 @@ class Wrapper:
 
         return into
 
-    def _adapted(
-        self,
-        outputs: Outputs,
-        run: Runner,
-        x: Tensor | None,
-        params: FusionParams,
-        out: FusedOutput | None,
-    ) -> FusedOutput:
+    def _adapted(self, outputs: Outputs, run: Runner, *args: Any) -> FusedOutput:
+        x, _, params, _, out = args
         x = x if x is None else _as_matrix(dense(x))
         params = _as_runners_take(params, self._own_rows, self._wide)
         given = {} if out is None else vars(out)

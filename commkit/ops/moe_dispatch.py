@@ -119,7 +119,7 @@ class MoeDispatch(moe_base.MoeOp):
 
     adds = False
 
-    def heap(self, *args: object) -> Heap | None:
+    def heap(self, *args: Any) -> Heap | None:
         """The one that holds every result, as the kernel writes it."""
         if args[7] is None or getattr(args[4], "column_major", False):
             return None
