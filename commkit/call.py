@@ -35,14 +35,7 @@ class Layout(NamedTuple):
 
     @property
     def strides(self) -> Shape:
-        if self.column_major:
-            return 1, round_up(self.shape[0], 4)
-        if len(self.shape) == 2:
-            return self.shape[1], 1
-        strides = [1]
-        for size in self.shape[:0:-1]:
-            strides.append(strides[-1] * size)
-        return tuple(strides[::-1]) if self.shape else ()
+        return (1, round_up(self.shape[0], 4)) if self.column_major else strides_of(self.shape)
 
 
 class Header(NamedTuple):
@@ -125,10 +118,23 @@ class Call(NamedTuple):
         sent, received = self.splits or (self.counts, self.counts)
         return [n * self.columns for n in sent], [n * self.columns for n in received]
 
+    def resized(self, rows: int, counts: tuple[int, ...] = ()) -> "Call":
+        """As `_replace`, in a third of its time."""
+        return tuple.__new__(Call, (*self[:3], rows, self.columns, counts, *self[6:]))
+
     def part(self, op: str, **changes: object) -> "Call":
         """A plain op on the same matrix, for a composition."""
         plain = Call(op, self.dtype, self.ranks, self.rows, self.columns, self.counts)
         return plain._replace(**changes)  # type: ignore[arg-type]
+
+
+def strides_of(shape: Shape) -> Shape:
+    if len(shape) == 2:
+        return shape[1], 1
+    strides = [1]
+    for size in shape[:0:-1]:
+        strides.append(strides[-1] * size)
+    return tuple(strides[::-1]) if shape else ()
 
 
 def split_evenly(rows: int, ranks: int) -> tuple[int, ...]:
@@ -145,15 +151,8 @@ def round_up(a: int, b: int) -> int:
 
 def _class_of(size: int) -> int:
     """Rounds up to three significant bits: four classes for each doubling."""
-    shift = max(0, size.bit_length() - 3)
+    shift = (size >> 3).bit_length()
     return -(-size >> shift) << shift
-
-
-def _length(call: Call, rows: int) -> int:
-    """In rows if the op needs them, and otherwise in packets."""
-    if OPS[call.op].needs_rows:
-        return rows
-    return ceil_div(rows * call.columns * call.dtype.itemsize, PACKET_BYTES)
 
 
 def _largest(call: Call, length: int, owners: int, ragged: bool) -> Call:
@@ -170,14 +169,21 @@ def _largest(call: Call, length: int, owners: int, ragged: bool) -> Call:
 
 
 def class_key(call: Call) -> tuple[int, int, bool, Hashable]:
-    """A size class as its length, its owners, whether it is ragged, and all else that it fixes."""
-    op, dtype, ranks, longest, columns, counts, run, *kind, splits, _, _ = call
-    owners, needs_rows = 1, OPS[op].needs_rows
+    """A size class as its length, its owners, whether it is ragged, and all else that it fixes.
+
+    The length is in rows if the op needs them, and otherwise in packets.
+    """
+    op, dtype, ranks, length, columns, counts, run, *kind, splits, _, _ = call
+    owners, ragged = 1, False
     if counts:
-        longest = max(counts)
-        owners = min(ranks, 1 << (ceil_div(call.rows, longest or 1) - 1).bit_length())
-    fixed = op, dtype, ranks, needs_rows and columns, not counts, not run, not splits, *kind
-    return _class_of(_length(call, longest)), owners, call.is_ragged, fixed
+        rows, length = length, max(counts)
+        owners = min(ranks, 1 << ((rows - 1) // (length or 1)).bit_length())
+    if not OPS[op].needs_rows:
+        row_bytes, columns = columns * dtype.itemsize, 0
+        ragged = bool(run or row_bytes % PACKET_BYTES) and call.is_ragged
+        length = -(-length * row_bytes // PACKET_BYTES)
+    fixed = op, dtype, ranks, columns, not counts, not run, not splits, *kind
+    return _class_of(length), owners, ragged, fixed
 
 
 @lru_cache(256)
@@ -200,7 +206,7 @@ def grown(call: Call, rows: int, elements: int) -> Call:
 def size_classes_up_to(call: Call) -> Iterator[Call]:
     """The class of every call like this one with at most as many rows, however they are split."""
     uneven = bool(call.counts) and call.operation.takes_uneven_rows
-    most = _class_of(_length(call, call.rows if uneven else max(call.counts, default=call.rows)))
+    most = class_key(call._replace(counts=()) if uneven else call)[0]
     spreads = {min(call.ranks, 1 << n) for n in range(call.ranks.bit_length() + 1)}
     may_be_ragged = math.gcd(call.columns, call.run) % call.pack and not call.operation.needs_rows
     for owners in sorted(spreads) if uneven else [len(call.counts) or 1]:

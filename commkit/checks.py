@@ -3,6 +3,7 @@
 import math
 import operator
 from collections.abc import Iterable, Sequence
+from functools import partial
 from numbers import Real
 from typing import SupportsIndex
 
@@ -13,6 +14,7 @@ from commkit.call import FLOATS, Shape
 
 REAL_DTYPES = (*FLOATS, torch.float64)
 MAX_HIDDEN = 1 << 24
+_is_negative = partial(operator.gt, 0)  # min() would tie a compiled graph to the counts' order
 
 
 def check_tensor(
@@ -39,11 +41,15 @@ def check_tensor(
         expected = " or ".join(str(dtype) for dtype in dtypes)
         raise ValueError(f"{name} must have dtype {expected}, not {value.dtype}")
     if shape is not None and value.shape != shape:
-        sizes = zip(shape, value.shape, strict=False)
-        if len(shape) != value.dim() or any(not isinstance(a, str) and a != b for a, b in sizes):
-            expected = ", ".join(str(size) for size in shape)
-            raise ValueError(f"{name} must have shape [{expected}], not {list(value.shape)}")
+        require_shape(name, value.shape, shape)
     return value
+
+
+def require_shape(name: str, given: Shape, shape: Sequence[int | str]) -> None:
+    sizes = zip(shape, given, strict=False)
+    if len(shape) != len(given) or any(not isinstance(a, str) and a != b for a, b in sizes):
+        expected = ", ".join(str(size) for size in shape)
+        raise ValueError(f"{name} must have shape [{expected}], not {list(given)}")
 
 
 def check_number(name: str, value: object, least: float = -math.inf) -> None:
@@ -111,7 +117,7 @@ def row_counts(counts: Sequence[int], name: str = "scattered_num_tokens") -> Sha
 
 
 def check_counts(counts: Shape, ranks: int, name: str = "scattered_num_tokens") -> None:
-    if len(counts) != ranks or any([count < 0 for count in counts]):  # noqa: C419
+    if len(counts) != ranks or any(map(_is_negative, counts)):
         raise ValueError(
             f"{name} must have {ranks} entries, one a rank and none negative, not {list(counts)}"
         )

@@ -82,11 +82,11 @@ def as_bytes(x: Tensor) -> Tensor:
 
 def allocator(layout: Layout, device: torch.device) -> Callable[[], Tensor]:
     """Allocation is much of a small call's time, so all else is done ahead of it."""
-    return partial(_allocate_on(device), layout.shape, layout.strides, layout.dtype)
+    return partial(allocate_on(device), layout.shape, layout.strides, layout.dtype)
 
 
 @cache
-def _allocate_on(device: torch.device) -> Callable[[Shape, Shape, torch.dtype], Tensor]:
+def allocate_on(device: torch.device) -> Callable[[Shape, Shape, torch.dtype], Tensor]:
     index = device.index if device.type == "cuda" else None
     here, current_device = _torch.empty_on_current_gpu, _torch.current_device
 

@@ -1,5 +1,6 @@
 """Several results, of which the caller may have given some as `out`."""
 
+import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import torch
@@ -10,6 +11,8 @@ from commkit.checks import check_tensor
 from commkit.dense import allocator, is_dense, require_writable
 
 Given = Mapping[str, Tensor | None]
+Allocators = dict[str, Callable[[], Tensor]]
+_nbytes = operator.attrgetter("nbytes")
 
 
 def check_given(given: Given, results: Mapping[str, Layout | Tensor], device: torch.device) -> None:
@@ -31,22 +34,17 @@ def filled(given: Given, results: dict[str, Tensor]) -> dict[str, Tensor]:
     return results
 
 
-def write_test(
-    sizes: Sequence[tuple[str, int]], written: int
-) -> Callable[[Sequence[Tensor]], bool]:
-    """For dense tensors of these names and bytes: whether a kernel may write the first `written`
-    and read the others. An output may be the very input of the same name.
+def write_test(names: Sequence[str], written: int) -> Callable[[Sequence[Tensor]], bool]:
+    """For dense tensors of these names: whether a kernel may write the first `written` and read
+    the others. An output may be the very input of the same name.
     """
-    pairs = [
-        (i, j, -size, other_size, name == other)
-        for i, (name, size) in enumerate(sizes[:written])
-        for j, (other, other_size) in enumerate(sizes[i + 1 :], i + 1)
-    ]
+    pairs = [(i, j, names[i] == names[j]) for i in range(written) for j in range(i + 1, len(names))]
 
     def test(tensors: Sequence[Tensor]) -> bool:
-        starts = list(map(Tensor.data_ptr, tensors))
-        for i, j, low, high, may_coincide in pairs:
-            if low < (distance := starts[i] - starts[j]) < high and (distance or not may_coincide):
+        starts, sizes = [*map(Tensor.data_ptr, tensors)], [*map(_nbytes, tensors)]
+        for i, j, may_coincide in pairs:
+            distance = starts[i] - starts[j]
+            if -sizes[i] < distance < sizes[j] and (distance or not may_coincide):
                 return False
         outputs = tensors[:written]
         return torch.is_inference_mode_enabled() or not any(map(Tensor.is_inference, outputs))
@@ -54,10 +52,13 @@ def write_test(
     return test
 
 
+def allocators(layouts: Mapping[str, Layout], device: torch.device) -> Allocators:
+    return {name: allocator(layout, device) for name, layout in layouts.items()}
+
+
 class Outputs:
     def __init__(self, layouts: Mapping[str, Layout], device: torch.device) -> None:
-        self._layouts = layouts
-        self._new = [(name, allocator(layout, device)) for name, layout in layouts.items()]
+        self._layouts, self._new = layouts, allocators(layouts, device).items()
 
     def new(self) -> dict[str, Tensor]:
         return {name: allocate() for name, allocate in self._new}

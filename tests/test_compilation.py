@@ -1,5 +1,6 @@
 """Every kernel compiles for every target, and the cache survives what happens to caches."""
 
+import ctypes
 import itertools
 import multiprocessing
 import random
@@ -10,11 +11,12 @@ import pytest
 import torch
 from helpers import call_of, fused_cases
 
-from commkit import FP8PerToken, FusionOp, FusionParams
-from commkit.call import NO_SOURCE, Fusion, Header, size_class, size_classes_up_to
+from commkit import FP8PerToken, FusionOp, FusionParams, UnsupportedError
+from commkit.call import NO_SOURCE, Call, Fusion, Header, size_class, size_classes_up_to
 from commkit.cases import Problem
 from commkit.fusions.epilogues import QUANTISE
 from commkit.kernels import compiler, plans
+from commkit.kernels.arguments import structure_of
 from commkit.kernels.kernel import csrc
 from commkit.kernels.tilings import Hardware
 from commkit.lifetime import largest_calls
@@ -96,6 +98,21 @@ def test_a_call_may_choose_its_own_signal(setting, asked, early):
     plan = plans.plan(call := SUM._replace(early_signal=asked), "one_shot", where)
     plan.set_sizes(args := plan.arguments(plans.WindowView(0, (0,) * 4)), call)
     assert args.signals_early == early
+
+
+@pytest.mark.parametrize("ranks", [2, 72])
+def test_a_tuple_gets_a_kernel_only_if_its_arguments_fit(ranks):
+    def plan(widths, rows=1):
+        call = Call("token_all_gather_tuple", torch.uint8, ranks, rows * ranks, sum(widths))
+        call = call._replace(counts=(rows,) * ranks, widths=widths)
+        return plans.plan(call, "one_shot", target(90, ranks=ranks))
+
+    assert ctypes.sizeof(structure_of(plan((16,) * (120 - ranks)).kernel)) <= 4096
+    with pytest.raises(UnsupportedError, match="too many for one launch"):
+        plan((16,) * (121 - ranks))
+    for widths, rows in (((1 << 32,), 1), ((1,), 1 << 31)):
+        with pytest.raises(UnsupportedError, match="32 bits"):
+            plan(widths, rows)
 
 
 def test_a_kernels_name_says_what_it_does():

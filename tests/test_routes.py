@@ -1,5 +1,6 @@
 """What is remembered of a call, and what is looked at again."""
 
+import weakref
 from unittest import mock
 
 import pytest
@@ -11,8 +12,13 @@ from commkit import reference
 from commkit.call import OPS
 from commkit.cli.world import world_group
 from commkit.dispatch import eager
+from commkit.group.membership import live_groups
+from commkit.guards import Guards
 from commkit.memory.heap import Heap
 from commkit.ops.fused_base import FusedOp
+from commkit.ops.plain import PlainOp
+from commkit.ops.tuple_gather import TupleGather
+from commkit.selection.router import Router
 
 
 class HeapOf(Heap):
@@ -158,12 +164,121 @@ def test_a_norm_that_differs_in_more_than_its_rows_is_checked(cpu):
     cpu(2).run(norms_unlike_the_first)
 
 
+def norms_of_other_dimensions():
+    generator, quant = torch.Generator().manual_seed(0), commkit.FP8PerToken()
+    weight = torch.randn(8, generator=generator)
+    for shape in ((2, 3, 8), (5, 3, 8), (5, 4, 8), (8,)):
+        inputs = torch.randn(2, *shape, generator=generator).unbind()
+        wanted = reference.all_reduce_rms_norm(inputs, weight, quant=quant)
+        got = commkit.all_reduce_rms_norm(inputs[rank()], weight, quant=quant)
+        assert torch.equal(got.norm, wanted.norm) and torch.equal(got.scale, wanted.scale)
+    with pytest.raises(ValueError, match="norm_weight must have shape"):
+        commkit.all_reduce_rms_norm(torch.ones(16), weight, quant=quant)
+
+
+def test_only_a_leading_dimension_counts_a_norms_rows(cpu):
+    cpu(2).run(norms_of_other_dimensions)
+
+
+def test_a_tensor_that_fails_its_own_guard_has_no_kind():
+    guards, row = Guards(1), torch.ones(2, 32)[:1, :16]
+    assert row.is_contiguous() and guards.kind_of([row]) is None
+    assert guards.kind_of([torch.ones(1, 16)]) is guards.kind_of([torch.ones(9, 16)]) is not None
+
+
+def token_ops_of_many_sizes():
+    generator = torch.Generator().manual_seed(0)
+    with (
+        configured(),
+        mock.patch.object(PlainOp, "describe", autospec=True, side_effect=PlainOp.describe) as one,
+        mock.patch.object(
+            TupleGather, "describe", autospec=True, side_effect=TupleGather.describe
+        ) as several,
+    ):
+        for counts in ([1, 2], [40, 3], [0, 7], [2, 1], [0, 0], [40, 3]):
+            inputs = torch.randn(2, sum(counts), 8, generator=generator)
+            x, total = inputs[rank()].clone(), reference.all_reduce(inputs.unbind())
+            own = inputs[0].split(counts)[rank()].clone()
+            assert torch.equal(commkit.all_reduce(x), total)
+            assert torch.equal(commkit.all_reduce(x, out=torch.empty_like(x)), total)
+            assert torch.equal(commkit.all_gather(x), torch.cat(inputs.unbind(), -1))
+            scattered = commkit.token_reduce_scatter(x, None, counts)
+            assert torch.equal(scattered, total.split(counts)[rank()])
+            assert torch.equal(commkit.token_all_gather(own, None, counts), inputs[0])
+            rows, signs = commkit.token_all_gather((own, own[:, 0] > 0), None, counts)
+            assert torch.equal(rows, inputs[0]) and torch.equal(signs, inputs[0, :, 0] > 0)
+    return one.call_count, several.call_count
+
+
+def test_token_ops_are_described_once_for_all_token_counts(cpu):
+    assert cpu(2).run(token_ops_of_many_sizes) == [(5, 1)] * 2
+
+
+def bad_sizes_after_good_ones():
+    x, gather, scatter = torch.ones(4, 8), commkit.token_all_gather, commkit.token_reduce_scatter
+    nested = torch.nested.nested_tensor([x, x[:1]], layout=torch.jagged)
+    scatter(x, None, [2, 2]), gather((x, x), None, [4, 4])
+    commkit.all_reduce(x), commkit.all_reduce(x, out=x.clone())
+    for message, call in (
+        ("sum of scattered_num_tokens is 5", lambda: scatter(x, None, [2, 3])),
+        ("none negative", lambda: scatter(x, None, [5, -1])),
+        ("must have 2 entries", lambda: gather((x, x), None, [4, 4, 4])),
+        (r"tensor\[0\] has 4 rows", lambda: gather((x, x), None, [3, 3])),
+        (r"tensor\[1\] has 3 rows", lambda: gather((x, x[:3]), None, [4, 4])),
+        (r"out must have shape \[4, 8\]", lambda: commkit.all_reduce(x, out=x[:3].clone())),
+        ("must be dense, not nested", lambda: commkit.all_reduce(nested)),
+        ("must be dense, not torch.sparse_coo", lambda: commkit.all_reduce(x.to_sparse())),
+    ):
+        with pytest.raises(ValueError, match=message):
+            call()
+    assert torch.equal(commkit.all_reduce(x), 2 * x)
+
+
+def test_a_new_size_is_checked_before_anything_is_sent(cpu):
+    cpu(2).run(bad_sizes_after_good_ones)
+
+
+def tensors_of_first_calls():
+    x, scale = torch.ones(2, 16), torch.ones(1)
+    with configured():
+        commkit.all_reduce(x, out=x)
+        commkit.token_all_gather((x, x), None, [2, 2])
+        commkit.all_reduce_rms_norm(x, x[0], x, quant=commkit.FP8Static(scale))
+        left = weakref.ref(x), weakref.ref(scale)
+        del x, scale
+        assert len(eager.routes) == 3 and [each() for each in left] == [None, None]
+
+
+def test_routes_hold_no_tensor(cpu):
+    cpu(2).run(tensors_of_first_calls)
+
+
+def empty_call_first():
+    with configured():
+        commkit.all_reduce(torch.ones(0))
+        with (
+            mock.patch.object(Router, "set_up", side_effect=KeyboardInterrupt),
+            pytest.raises(KeyboardInterrupt),
+        ):
+            commkit.all_reduce(torch.ones(3))
+        assert not live_groups()
+
+
+def test_a_set_up_that_follows_an_empty_call_is_undone_if_interrupted(cpu):
+    cpu(2).run(empty_call_first)
+
+
 def more_sizes_than_fit():
     with configured(), mock.patch.object(eager, "MAX_ROUTES", 5):
         for count in range(1, 20):
-            assert commkit.all_reduce(torch.ones(count)).tolist() == [2] * count
+            assert commkit.sharded_argmax(torch.ones(count, 1), rank())[1].tolist() == [0] * count
             assert 0 < len(eager.routes) <= 5
     assert not eager.routes
+    with configured(), mock.patch("commkit.ops.plain.MAX_SIZES", 2):
+        recorder = Recorder()
+        for count in (1, 2, 1, 3, 1, 2):
+            commkit.all_reduce(torch.ones(count), backend=recorder)
+        assert len(recorder.bound) == 4  # 3 displaced 2
 
 
 def test_routes_are_bounded_and_go_with_their_group(cpu):

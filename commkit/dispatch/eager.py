@@ -1,13 +1,12 @@
 """Runs calls. One that has come before costs a dictionary look-up, an allocation and a launch."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, NamedTuple
 
-from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from commkit.call import Call, Place, Runner
+from commkit.call import Call, Place, Runner, Shape
 from commkit.config import log
 from commkit.errors import MismatchError
 from commkit.group.bootstrap import by_rank
@@ -18,11 +17,12 @@ from commkit.selection.router import BackendLike, check_backend, router_of
 if TYPE_CHECKING:
     from commkit.ops.base import Described, Op
 
-MAX_ROUTES = 8192  # token counts come in endless combinations
-
+# Token counts come in endless combinations.
+MAX_ROUTES, MAX_SIZES = 8192, 2048  # in all, and of a route that takes any size
 
 Args = tuple[object, ...]
-Bind = Callable[[Call, Args], Runner]  # the arguments are for the log
+Bind = Callable[[Call, Iterable[Shape | None]], Runner]  # the caller's shapes are for the log
+Route = Callable[..., object]  # from an op's arguments to its result
 Key = tuple["Op", object, BackendLike, object]  # the group's key, and last the op's own
 
 
@@ -34,7 +34,7 @@ class _InUse(NamedTuple):
     bind: Bind
 
 
-routes: dict[Key, tuple[Group, Callable[..., object]]] = {}  # from an op's arguments to its result
+routes: dict[Key, tuple[Group, Route]] = {}
 _in_use: dict[object, _InUse] = {}
 
 
@@ -70,59 +70,61 @@ def run(op: "Op", group: GroupLike, backend: BackendLike, args: Args) -> object:
     return route(*args)  # type: ignore[misc]
 
 
-def _route(
-    op: "Op", group: GroupLike, backend: BackendLike, args: Args, key: Key | None
-) -> Callable[..., object]:
+def _route(op: "Op", group: GroupLike, backend: BackendLike, args: Args, key: Key | None) -> Route:
     """Collective at a group's or a provider's first use."""
     if key and (known := _in_use.get(key[:3])):
-        place, live, bind = known
+        live = known.group
         if not (live.failure or live.suspended):
-            described = op.describe(place, *args)
+            described = op.describe(known.place, *args)
             if described.device == live.device:
-                return _bind(op, live, bind, described, args, key)
+                return _keep(key, live, _bind(op, known, described, args))
     member = identify(group)
     described, backend = op.describe(member.place, *args), check_backend(backend)
     runs_on = op.member(member, *args)
 
-    def first(live: Group) -> Callable[..., object]:
+    def first(live: Group) -> Route:
         router = router_of(live)
 
-        def bind(call: Call, args: Args) -> Runner:
+        def bind(call: Call, shapes: Iterable[Shape | None]) -> Runner:
             run = router.bind(call, backend)
             if log.isEnabledFor(logging.DEBUG):
-                _log_route(op, live, call, args, router.choose(call, backend).label)
+                _log_route(op, live, call, shapes, router.choose(call, backend).label)
             return run
 
         if live.config.check:
             call = op.in_group(described.call, live, *args)
             _compare_calls(live, call, op.summary(call, *args), router.choose(call, backend).label)
-        route = _bind(op, live, bind, described, args, None if live.config.check else key)
+        route = _bind(op, known := _InUse(member.place, live, bind), described, args)
+        if key is None or live.config.check or not live.in_use:  # a set-up needs with_group
+            return route
         live.keep(_HasRoutes, _HasRoutes())
-        if key and runs_on is member and live.in_use and not live.config.check:
-            _in_use[key[:3]] = _InUse(member.place, live, bind)
-        return route
+        if runs_on is member:
+            _in_use[key[:3]] = known
+        return _keep(key, live, route)
 
     return with_group(runs_on, described.device, first)
 
 
-def _bind(
-    op: "Op", live: Group, bind: Bind, described: "Described", args: Args, key: Key | None
-) -> Callable[..., object]:
-    call = op.in_group(described.call, live, *args)
+def _bind(op: "Op", known: _InUse, described: "Described", args: Args) -> Route:
+    call = op.in_group(described.call, known.group, *args)
     if call is not described.call:
         described = described._replace(call=call)
-    route = op.route(described, bind, live.rank, *args)
-    if key is not None:
-        if len(routes) >= MAX_ROUTES:
-            forget_routes()
-        routes[key] = live, route
+    return op.route(described, known.bind, known.place, *args)
+
+
+def _keep(key: Key, group: Group, route: Route) -> Route:
+    if len(routes) >= MAX_ROUTES:
+        forget_routes()
+    routes[key] = group, route
     return route
 
 
-def _log_route(op: "Op", group: Group, call: Call, args: Args, label: str) -> None:
+def _log_route(
+    op: "Op", group: Group, call: Call, shapes: Iterable[Shape | None], label: str
+) -> None:
     where = f"{group.name}, rank {group.ranks[group.rank]}"
-    shapes = [list(x.shape) for x in args if isinstance(x, Tensor)]
-    log.debug("%s: %s of %s, %s, runs on %s", where, op.name, shapes, call.dtype, label)
+    shown = [list(shape) for shape in shapes if shape is not None]
+    log.debug("%s: %s of %s, %s, runs on %s", where, op.name, shown, call.dtype, label)
 
 
 def _compare_calls(group: Group, call: Call, summary: str, label: str) -> None:

@@ -78,6 +78,10 @@ class Kernel:
         """Whether it reaches its peers' own tensors."""
         return self.parts[-1].path.endswith("_direct")
 
+    @cached_property
+    def row_elements(self) -> int:
+        return self.tiling.row_packets * PACKET_BYTES // self.dtype.itemsize
+
     @property
     def tile_bytes(self) -> int:
         return self.boxes * self.tiling.threads * PACKET_BYTES

@@ -1,10 +1,10 @@
 """Hands plans to the CUDA driver."""
 
 import ctypes
-from functools import cached_property
+from functools import cached_property, partial
 
 from commkit import _torch, cuda
-from commkit.call import FLOATS, Binder, Call, Runner, size_class
+from commkit.call import FLOATS, OPS, Binder, Call, Runner, size_class
 from commkit.group.group import Group, Resource
 from commkit.kernels import compiler, loader, plans
 from commkit.kernels.kernel import Tiling
@@ -24,7 +24,7 @@ def why_no_kernels(group: Group) -> str | None:
 
 
 class _Grid:
-    """A launch configuration, and the blocks and the stream that it was last given."""
+    """A launch configuration, and the arguments and the stream that it was last given."""
 
     def __init__(self, tiling: Tiling, dependent: bool) -> None:
         driver, attributes = cuda.bindings(), []
@@ -45,7 +45,8 @@ class _Grid:
             attributes,
             len(attributes),
         )
-        self.blocks = self.stream = 0
+        self.args: ctypes.Structure | None = None
+        self.stream = 0
 
 
 def _binder(plan: Plan, group: Group, workspace: Workspace | None) -> Binder:
@@ -55,30 +56,28 @@ def _binder(plan: Plan, group: Group, workspace: Workspace | None) -> Binder:
     grid = _Grid(kernel.tiling, group.config.pdl and group.topology.capability >= 90)
     launch, config, device = cuda.bindings().cuLaunchKernelEx, grid.config, group.device.index
     current_device, current_stream = _torch.current_device, _torch.current_stream
+    copy, setter = type(template).from_buffer_copy, OPS[plan.op].setter
+    parameters = ctypes.addressof(pointer := ctypes.c_void_p())
+
+    def run(args: ctypes.Structure, blocks: int, fill: Runner, *operands: object) -> None:
+        fill(args, *operands)
+        if workspace is not None:
+            if workspace.report.fault:
+                workspace.raise_fault()
+            args.launch_id = workspace.next_launch_id()
+        if (stream := current_stream(device)) != grid.stream:
+            config.hStream = grid.stream = stream
+        if args is not grid.args:
+            grid.args, pointer.value, config.gridDimX = args, ctypes.addressof(args), blocks
+        if current_device() != device or launch(config, function.handle, parameters, 0)[0]:
+            with cuda.context(group.device):  # this thread has another context, or none yet
+                cuda.call("cuLaunchKernelEx", config, function.handle, parameters, 0)
 
     def bind(call: Call) -> Runner:
         if function.handle is None:  # its load was put off, and may have failed
             loader.load(kernel, group)
-        args = type(template).from_buffer_copy(template)
-        blocks, fill = plan.set_sizes(args, call), call.operation.setter(call, kernel, group)
-        pointer = ctypes.c_void_p(ctypes.addressof(args))
-
-        def run(*operands: object) -> None:
-            fill(args, *operands)
-            if workspace is not None:
-                if workspace.report.fault:
-                    workspace.raise_fault()
-                args.launch_id = workspace.next_launch_id()
-            if (stream := current_stream(device)) != grid.stream:
-                config.hStream = grid.stream = stream
-            if blocks != grid.blocks:
-                config.gridDimX = grid.blocks = blocks
-            parameters = ctypes.addressof(pointer)
-            if current_device() != device or launch(config, function.handle, parameters, 0)[0]:
-                with cuda.context(group.device):  # this thread has another context, or none yet
-                    cuda.call("cuLaunchKernelEx", config, function.handle, parameters, 0)
-
-        return run
+        args = copy(template)
+        return partial(run, args, plan.set_sizes(args, call), setter(call, kernel, group))
 
     return bind
 

@@ -2,6 +2,7 @@
 
 import ctypes
 import struct
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from typing import NamedTuple
@@ -102,28 +103,27 @@ class Plan:
 
     def set_sizes(self, args: ctypes.Structure, call: Call) -> int:
         """Returns the blocks to launch."""
-        tiling, (matrix, offset) = self.kernel.tiling, self._matrix
-        columns, sizes = OPS[call.op].extent(call, self.kernel)
-        rows = ceil_div(max(sizes), columns)
-        matrix.pack_into(args, offset, rows, columns, *ring_order(sizes, columns, args.rank))
-        most = self.most_blocks
-        blocks = most if self.kernel.fixed_grid else blocks_for(rows, most) * tiling.cluster
+        kernel, (matrix, offset), most = self.kernel, self._matrix, self.most_blocks
+        columns, sizes = OPS[call.op].extent(call, kernel)
+        rows = -(-max(sizes) // columns)
+        if kernel.shards == 1:
+            matrix.pack_into(args, offset, rows, columns, 0, sizes[0], 0)
+        else:
+            matrix.pack_into(args, offset, rows, columns, *ring_order(sizes, columns, args.rank))
+        blocks = most if kernel.fixed_grid else blocks_for(rows, most) * kernel.tiling.cluster
         if self.hardware.signals_early if call.early_signal is None else call.early_signal:
-            is_small = blocks * tiling.threads <= self.hardware.sms * _EARLY_THREADS_PER_SM
-            args.signals_early = tiling.one_row and is_small
+            is_small = blocks * kernel.tiling.threads <= self.hardware.sms * _EARLY_THREADS_PER_SM
+            args.signals_early = kernel.tiling.one_row and is_small
         return blocks
 
 
-def ring_order(sizes: list[int], columns: int, rank: int) -> list[int]:
+def ring_order(sizes: Sequence[int], columns: int, rank: int) -> list[int]:
     """The fields of each Shard, starting with this rank's."""
-    if len(sizes) == 1:
-        return [0, sizes[0], 0]
-    edges, end = [], 0
+    edges: list[int] = []
+    end = 0
     for size in sizes:
-        edges += [end, end + size, end // columns]
-        end += size
-    own = rank % len(sizes) * 3
-    return edges[own:] + edges[:own]
+        edges += (begin := end), (end := end + size), begin // columns
+    return edges[3 * rank :] + edges[: 3 * rank]
 
 
 def why_no_float_sum(call: Call) -> str | None:

@@ -179,10 +179,10 @@ class AllGatherIntoTensor(AllGather):
     def detail(self, place: Place, question: Question) -> int:
         return 0
 
-    def out_shape(self, result: Shape, x: Tensor, out: object) -> Shape:
+    def out_shape(self, result: Shape, shape: Shape, given: Shape) -> Shape:
         """torch.distributed takes the stacked form too."""
-        is_stacked = isinstance(out, Tensor) and out.dim() > x.dim() and not out.is_nested
-        return (result[0] // len(x), *x.shape) if is_stacked and x.dim() and len(x) else result
+        is_stacked = len(given) > len(shape) > 0 and shape[0]
+        return (result[0] // shape[0], *shape) if is_stacked else result
 
     def workload(self, tokens: int, hidden: int, dtype: torch.dtype, ranks: int) -> Case:
         return Case(self.name, (ceil_div(tokens, ranks), hidden), dtype, options={"hidden": hidden})

@@ -112,7 +112,7 @@ class AllReduce(PlainOp):
             return super().extent(call, kernel)
         size = round_up(ceil_div(call.numel, call.ranks), WARP * call.pack)
         sizes = [min(size, max(0, call.numel - rank * size)) for rank in range(call.ranks)]
-        return kernel.tiling.row_packets * call.pack, sizes
+        return kernel.row_elements, sizes
 
     def setter(self, call: Call, kernel: Kernel, group: Group) -> Function:
         def set_direct(args: Structure, x: Tensor, out: Tensor) -> None:

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from commkit.backends.base import add_op_method
-from commkit.call import OPS, PACKET_BYTES, Call, Layout, Place, Runner, Shape
+from commkit.call import OPS, Call, Layout, Place, Runner, Shape
 from commkit.cases import Case, Problem, require_same_bits
 from commkit.dispatch.eager import Bind
 from commkit.errors import UnsupportedError
@@ -95,9 +95,13 @@ class Op(ABC):
     summary: Callable[..., str]  # (call, *args): what COMMKIT_CHECK compares beside the call
     trace: Function  # (traced, place, *args): the result, from traced(*args), which lists tensors
 
-    def route(self, described: Described, bind: Bind, rank: int, *args: object) -> Function:
-        """For all calls with the key of `args`. An op whose key leaves sizes out binds each."""
-        return self.wrap(described, bind(described.call, args), rank, *args)
+    def route(self, described: Described, bind: Bind, place: Place, *args: object) -> Function:
+        """For all calls with the key of `args`.
+
+        An op whose key leaves sizes out has its own, which checks and binds each size as it comes.
+        """
+        run = bind(described.call, (x.shape for x in args if isinstance(x, Tensor)))
+        return self.wrap(described, run, place.rank, *args)
 
     def results(self, run: Function, *args: object) -> list[Tensor]:
         """What a graph's node returns. It may not write to `args`."""
@@ -126,9 +130,8 @@ class Op(ABC):
 
     def extent(self, call: Call, kernel: Kernel) -> tuple[int, list[int]]:
         """The kernel's elements in a row, and in each shard."""
-        size = kernel.dtype.itemsize
-        width = call.columns * call.dtype.itemsize // size
-        row = call.columns if self.needs_rows else kernel.tiling.row_packets * PACKET_BYTES // size
+        width = call.columns * call.dtype.itemsize // kernel.dtype.itemsize
+        row = call.columns if self.needs_rows else kernel.row_elements
         return row, [n * width for n in call.counts] if kernel.shards > 1 else [call.rows * width]
 
     @abstractmethod

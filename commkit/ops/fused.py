@@ -1,8 +1,9 @@
 """fused_all_reduce, fused_reduce_scatter and fused_all_gather."""
 
+import math
 from collections.abc import Hashable
 from dataclasses import replace
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, cast
 
 import torch
@@ -11,8 +12,9 @@ from torch import Tensor
 from commkit import reference
 from commkit.call import Call, Header, Layout, Place
 from commkit.cases import Case, Problem, allowed_ulps
+from commkit.dense import allocator
 from commkit.dispatch import BackendLike, GroupLike
-from commkit.dispatch.eager import MAX_ROUTES, Bind
+from commkit.dispatch.eager import MAX_SIZES, Bind
 from commkit.fusions.params import FusedOutput, FusionParams, NormOutput
 from commkit.fusions.quantisers import (
     MXFP8,
@@ -34,6 +36,8 @@ from commkit.ops.fused_steps import around
 from commkit.ops.fused_wrapper import Wrapper
 from commkit.ops.plain import PlainOp, shard_tiling
 from commkit.ops.reduce_scatter import TOKEN_REDUCE_SCATTER
+from commkit.outputs import allocators
+from commkit.records import map_tensors
 
 _KEPT: dict[str, float] = {"keep_reduced": True, "weight_bias": 1.0, "eps": 0.5}
 
@@ -140,29 +144,30 @@ class FusedAllReduce(_WithResidual):
     def is_sharded(self, params: FusionParams) -> bool:
         return bool(params.residual_reduce_scattered)
 
-    def key(self, x: Any, rank: int, params: FusionParams, early: object, out: Any) -> Hashable:
-        kind = self.kinds.of(x, params, out)
-        return (kind, rank, early) if kind else super().key(x, rank, params, early, out)
+    def key(self, x: object, rank: int, p: FusionParams, early: object, out: object) -> Hashable:
+        kind = self.kinds.of(x, p, out)
+        return (kind, rank, early) if kind else super().key(x, rank, p, early, out)
 
-    def route(self, described: Described, bind: Bind, rank: int, *args: Any) -> Function:
-        """A kind's route takes any number of rows."""
-        if not self.kinds.of(args[0], args[2], args[4]):
-            return super().route(described, bind, rank, *args)
-        (call, _, layouts), by_rows = described, dict[int, Function]()
-        wrapper = Wrapper(self.output, described, rank, *args)
+    def route(self, described: Described, bind: Bind, place: Place, *args: Any) -> Function:
+        x, _, params, _, out = args
+        if not self.kinds.of(x, params, out):
+            return super().route(described, bind, place, *args)
+        wrapper = Wrapper(self.output, described, place.rank, args)
+        (call, device, names), (_, *inner) = described, x.shape
+        quant = params.quant and map_tensors(params.quant, lambda scale: scale.to("meta"))
+        inner_rows = math.prod(inner[:-1])
 
-        def resized(*args: Any) -> Function:
-            (rows, columns), quant = args[0].shape, args[2].quant
-            results = dict.fromkeys(layouts, Layout((rows, columns), call.dtype))
+        @lru_cache(MAX_SIZES)
+        def sized(length: int) -> Function:
+            like = Layout(shape := (length, *inner), call.dtype)
+            layouts, new = dict.fromkeys(names, like), dict.fromkeys(names, allocator(like, device))
             if quant:
-                results.update(zip(quant.outputs, quant.layouts((rows,), columns), strict=True))
-            if len(by_rows) >= MAX_ROUTES:
-                by_rows.clear()
-            run = bind(Call._make((*call[:3], rows, *call[4:])), args)
-            return by_rows.setdefault(rows, wrapper.around(results, run, *args))
+                own = dict(zip(quant.outputs, quant.layouts(shape[:-1], shape[-1]), strict=True))
+                layouts, new = layouts | own, new | allocators(own, device)
+            return wrapper.around(layouts, new, bind(call.resized(length * inner_rows), (shape,)))
 
-        resized(*args)
-        return lambda *args: (by_rows.get(args[0].shape[0]) or resized(*args))(*args)
+        sized(len(x))
+        return lambda x, rank, params, early, out: sized(x.shape[0])(x, params, out)
 
     def protocols(self, call: Call) -> tuple[str, ...]:
         return () if call.counts else ("one_shot", "two_shot", "staged")

@@ -5,6 +5,7 @@ import operator
 from collections.abc import Hashable
 from ctypes import Structure
 from dataclasses import replace
+from functools import partial
 from typing import Any, ClassVar
 
 import torch
@@ -42,7 +43,7 @@ from commkit.ops.base import Composition, Described, Function, Op, Question, Tra
 from commkit.ops.fused_steps import around
 from commkit.ops.fused_wrapper import Wrapper
 from commkit.ops.plain import PlainOp
-from commkit.outputs import Given, check_given, filled
+from commkit.outputs import Given, allocators, check_given, filled
 from commkit.records import check_integers, signature
 
 OWN_RANK = "own"  # for a function that takes no rank
@@ -68,6 +69,22 @@ def _given(out: object) -> Given:
     if not isinstance(out, FusedOutput):
         raise TypeError(f"out must be a FusedOutput, not {type(out).__name__}")
     return {name: getattr(out, name) for name in FusedOutput._fields}
+
+
+def _set_operands(
+    call: Call, rows: int, args: Structure, x: Tensor | None, params: FusionParams, out: FusedOutput
+) -> None:
+    """A step of a composition has only some of the parts that `params` name."""
+    fusion = call.fusion
+    assert fusion
+    args.input = 0 if x is None else x.data_ptr()
+    fusion.epilogue.set_arguments(args, call, params, out)
+    if params.moe and fusion.source != NO_SOURCE:
+        params.moe.set_arguments(args)
+    if params.quant and fusion.quantiser != NO_QUANTISER:
+        params.quant.set_arguments(args, rows, call.widths[0] if call.widths else call.columns)
+        for name in params.quant.outputs:
+            setattr(args, name, getattr(out, name).data_ptr())
 
 
 class FusedOp(Op):
@@ -183,10 +200,8 @@ class FusedOp(Op):
             self.family, dtype, ranks, rows, columns, counts, 0, widths, "SUM", fusion, False, wide
         )
 
-    def key(
-        self, x: object, rank: int, params: FusionParams, early: object, out: object
-    ) -> Hashable:
-        return signature(x), rank, signature(params), early, out is None or signature(out)
+    def key(self, x: object, rank: int, p: FusionParams, early: object, out: object) -> Hashable:
+        return signature(x), rank, signature(p), early, out is None or signature(out)
 
     def describe(
         self,
@@ -236,7 +251,10 @@ class FusedOp(Op):
         )
 
     def wrap(self, described: Described, run: Runner, rank: int, *args: Any) -> Function:
-        return Wrapper(self.output, described, rank, *args).around(described.results, run, *args)
+        _, device, layouts = described
+        wrapper = Wrapper(self.output, described, rank, args)
+        fused = wrapper.around(layouts, allocators(layouts, device), run)
+        return lambda x, rank, params, early, out: fused(x, params, out)
 
     def trace(self, traced: Function, place: Place, *args: Any) -> FusedOutput:
         x, rank, params, early, out = args
@@ -268,30 +286,7 @@ class FusedOp(Op):
         return self.plain.kernel(largest, protocol, target)
 
     def setter(self, call: Call, kernel: Kernel, group: Group) -> Function:
-        assert call.fusion
-        epilogue, rows = (
-            call.fusion.epilogue,
-            call.counts[group.rank] if self.scatters else call.rows,
-        )
-        has_source, quantises = (
-            call.fusion.source != NO_SOURCE,
-            call.fusion.quantiser != NO_QUANTISER,
-        )
-        width = (*call.widths, call.columns)[0]
-
-        def set_fused(
-            args: Structure, x: Tensor | None, params: FusionParams, out: FusedOutput
-        ) -> None:
-            args.input = 0 if x is None else x.data_ptr()
-            epilogue.set_arguments(args, call, params, out)
-            if has_source and params.moe:
-                params.moe.set_arguments(args)
-            if quantises and params.quant:
-                params.quant.set_arguments(args, rows, width)
-                for name in params.quant.outputs:
-                    setattr(args, name, getattr(out, name).data_ptr())
-
-        return set_fused
+        return partial(_set_operands, call, call.counts[group.rank] if self.scatters else call.rows)
 
     def compositions(self, call: Call) -> list[Composition]:
         rows = call.counts if self.scatters else (call.rows,) * call.ranks

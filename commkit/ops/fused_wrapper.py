@@ -4,21 +4,21 @@ import operator
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from commkit.call import Layout, Runner
-from commkit.dense import allocator, dense, is_dense
+from commkit.dense import dense, is_dense
 from commkit.fusions.epilogues import WEIGHTS
 from commkit.fusions.params import FusedOutput, FusionParams
 from commkit.ops.base import Described, Function
 from commkit.ops.fused_kinds import of_output
-from commkit.outputs import Outputs, filled, write_test
+from commkit.outputs import Allocators, Outputs, filled, write_test
 from commkit.records import map_tensors, tensors_of
 
 Layouts = Mapping[str, Layout]
+Args = tuple[Tensor | None, int, FusionParams, bool | None, FusedOutput | None]  # of a fused op
 
 
 def _as_matrix(x: Tensor) -> Tensor:
@@ -51,7 +51,7 @@ def _getter(*paths: str) -> Callable[[object], tuple[Tensor, ...]]:
 class Wrapper:
     """For calls like one, perhaps but for their number of rows. It holds no tensor."""
 
-    def __init__(self, output: type[FusedOutput], like: Described, rank: int, *args: Any) -> None:
+    def __init__(self, output: type[FusedOutput], like: Described, rank: int, args: Args) -> None:
         (call, self._device, layouts), (x, _, params, _, out) = like, args
         self._output, self._wide, self._own_rows = output, call.wide_weights, None
         counts, add_in = call.counts, params.add_in
@@ -64,41 +64,47 @@ class Wrapper:
             and all(is_dense(y) and not y.requires_grad for y in given.values())
             and not any(layouts[name].column_major for name in given)
         )
-        self._allocated = [name for name in layouts if name not in given]
+        self._has_out, self._allocated = out is not None, [n for n in layouts if n not in given]
         inputs = tensors_of(params)
-        self._names = *given, "tensor", *inputs
         self._written, self._read = _getter(*given), _getter(*inputs)
+        self._may_write = write_test((*given, "tensor", *inputs), len(given))
 
-    def around(self, layouts: Layouts, run: Runner, *args: Any) -> Function:
-        """For the calls with the sizes of `args`."""
+    def around(self, layouts: Layouts, new: Allocators, run: Runner) -> Function:
+        """From (x, params, out) to the result, for the calls of one size."""
         if not self._fits:
             return partial(self._adapted, Outputs(layouts, self._device), run)
-        (x, _, params, _, out), output = args, self._output
-        new = [(name, allocator(layouts[name], self._device)) for name in self._allocated]
 
-        def as_given(x: Tensor | None, rank: int, params: FusionParams, *_: object) -> FusedOutput:
-            run(x, params, out := output(**{name: allocate() for name, allocate in new}))
+        def returning(x: Tensor | None, params: FusionParams, _: None) -> FusedOutput:
+            run(x, params, out := self._output(**{name: make() for name, make in new.items()}))
             return out
 
-        if out is None:
-            return as_given
-        written, read = self._written, self._read
-        tensors = zip(self._names, (*written(out), x, *read(params)), strict=True)
-        may_write = write_test([(name, y.nbytes) for name, y in tensors], len(written(out)))
+        return partial(self._into, layouts, new, run) if self._has_out else returning
 
-        def into(x: Tensor, rank: int, params: FusionParams, _: object, out: FusedOutput) -> object:
-            if not may_write((*written(out), x, *read(params))):
-                return self._adapted(Outputs(layouts, self._device), run, x, rank, params, _, out)
-            out = output(*of_output(out))
-            for name, allocate in new:
-                setattr(out, name, allocate())
-            run(x, params, out)
-            return out
+    def _into(
+        self,
+        layouts: Layouts,
+        new: Allocators,
+        run: Runner,
+        x: Tensor,
+        params: FusionParams,
+        out: FusedOutput,
+    ) -> FusedOutput:
+        if not self._may_write((*self._written(out), x, *self._read(params))):
+            return self._adapted(Outputs(layouts, self._device), run, x, params, out)
+        out = self._output(*of_output(out))
+        for name in self._allocated:
+            setattr(out, name, new[name]())
+        run(x, params, out)
+        return out
 
-        return into
-
-    def _adapted(self, outputs: Outputs, run: Runner, *args: Any) -> FusedOutput:
-        x, _, params, _, out = args
+    def _adapted(
+        self,
+        outputs: Outputs,
+        run: Runner,
+        x: Tensor | None,
+        params: FusionParams,
+        out: FusedOutput | None,
+    ) -> FusedOutput:
         x = x if x is None else _as_matrix(dense(x))
         params = _as_runners_take(params, self._own_rows, self._wide)
         given = {} if out is None else vars(out)

@@ -116,8 +116,7 @@ class MoeCombine(moe_base.MoeOp):
         return Kernel((own,), largest.dtype, target.ranks, 1, tiling, boxes)
 
     def extent(self, call: Call, kernel: Kernel) -> tuple[int, list[int]]:
-        columns = kernel.tiling.row_packets * call.pack
-        return columns, [call.rows * round_up(call.columns, columns)]
+        return kernel.row_elements, [call.rows * round_up(call.columns, kernel.row_elements)]
 
     def setter(self, call: Call, kernel: Kernel, group: Group) -> Function:
         is_direct = kernel.is_direct

@@ -119,7 +119,7 @@ class MoeDispatch(moe_base.MoeOp):
 
     adds = False
 
-    def heap(self, *args: Any) -> Heap | None:
+    def heap(self, *args: object) -> Heap | None:
         """The one that holds every result, as the kernel writes it."""
         if args[7] is None or getattr(args[4], "column_major", False):
             return None
@@ -238,8 +238,15 @@ class MoeDispatch(moe_base.MoeOp):
     def setter(self, call: Call, kernel: Kernel, group: Group) -> Function:
         rank, is_direct = group.rank, kernel.is_direct
 
-        def set_tokens(args: Structure, inputs: Parts, targets: Parts, *rest: Any) -> None:
-            (received, sent, quant), (ids, *_, x), parts, first = rest, inputs, args.part[:], 0
+        def set_tokens(
+            args: Structure,
+            inputs: Parts,
+            targets: Parts,
+            received: Tensor,
+            sent: Tensor,
+            quant: Quant,
+        ) -> None:
+            (ids, *_, x), parts, first = inputs, args.part[:], 0
             assert ids is not None
             for part, source, target in zip(parts, inputs, targets, strict=True):
                 part.source, part.target[0], part.first = address(source), address(target), first

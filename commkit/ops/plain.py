@@ -1,18 +1,31 @@
 """What the ops share that take one tensor and return one. Their `args` are (x, detail, out)."""
 
 import inspect
+import operator
 from abc import abstractmethod
 from collections.abc import Hashable
 from ctypes import Structure
+from functools import lru_cache
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
-from commkit.call import PACKET_BYTES, Call, Header, Layout, Place, Runner, Shape, ceil_div
+from commkit.call import (
+    PACKET_BYTES,
+    Call,
+    Header,
+    Layout,
+    Place,
+    Runner,
+    Shape,
+    ceil_div,
+    strides_of,
+)
 from commkit.cases import Case, Problem
-from commkit.checks import check_tensor
-from commkit.dense import allocator, dense, is_dense, overlap, require_writable
+from commkit.checks import check_tensor, require_shape
+from commkit.dense import allocate_on, dense, is_dense, overlap, require_writable
+from commkit.dispatch.eager import MAX_SIZES, Bind
 from commkit.group.group import Group
 from commkit.kernels import plans, tilings
 from commkit.kernels.kernel import Kernel, Tiling
@@ -25,6 +38,8 @@ MOVED_DTYPES = (
     *(torch.uint8, torch.bool, torch.int16, torch.int64),
 )
 CONFORMANCE_SIZES = (512, 4096, 32768)
+_kind = operator.attrgetter("dtype", "device", "layout", "is_nested")
+_Sized = tuple[Runner, Shape, Shape, int | None]  # the result's shape and strides, and in_place_at
 
 
 def set_plain(args: Structure, x: Tensor, out: Tensor) -> None:
@@ -34,11 +49,15 @@ def set_plain(args: Structure, x: Tensor, out: Tensor) -> None:
 class PlainOp(Op):
     output_first: ClassVar[bool] = False  # the function is (output, input, ...) -> None
 
+    @property
+    def _out_name(self) -> str:
+        return "output" if self.output_first else "out"
+
     @abstractmethod
     def call(
         self, place: Place, shape: Shape, dtype: torch.dtype, detail: Any
     ) -> tuple[Call, Shape]:
-        """The call, and the shape of its result."""
+        """The call and the shape of its result, after every check of sizes and detail."""
 
     def detail(self, place: Place, question: Question) -> object:
         """The op's own arguments, as `explain` or an example gives them."""
@@ -48,7 +67,8 @@ class PlainOp(Op):
         """The same, as they follow `group` in the public function."""
         return ()
 
-    def out_shape(self, result: Shape, x: Tensor, out: object) -> Shape:
+    def out_shape(self, result: Shape, shape: Shape, given: Shape) -> Shape:
+        """What `out` must have, for an input of `shape`."""
         return result
 
     def in_place_at(self, call: Call, rank: int) -> int | None:
@@ -60,8 +80,7 @@ class PlainOp(Op):
         return None
 
     def key(self, x: Tensor, detail: Hashable, out: Tensor | None) -> Hashable:
-        given = out is None or (out.shape, out.dtype, out.device, out.layout)
-        return x.shape, x.dtype, x.device, detail, given, self.heap(x, out)
+        return _kind(x), out is None or _kind(out), self.heap(x, out)
 
     def in_group(self, call: Call, group: Group, x: Tensor, _: object, out: Tensor | None) -> Call:  # type: ignore[override]
         return direct.if_ours(call, group, self.heap(x, out))
@@ -74,33 +93,50 @@ class PlainOp(Op):
         return Described(call, x.device, {"out": Layout(shape, x.dtype)})
 
     def _check_out(self, result: Shape, x: Tensor, out: Tensor) -> Tensor:
-        name, shape = "output" if self.output_first else "out", self.out_shape(result, x, out)
-        return check_tensor(name, out, shape=shape, dtypes=(x.dtype,), device=x.device)
+        check_tensor(self._out_name, out, dtypes=(x.dtype,), device=x.device)
+        require_shape(self._out_name, out.shape, self.out_shape(result, x.shape, out.shape))
+        return out
 
-    def wrap(self, described: Described, run: Runner, rank: int, *args: object) -> Function:
-        new_result = allocator(described.results["out"], described.device)
+    def route(  # type: ignore[override]
+        self,
+        described: Described,
+        bind: Bind,
+        place: Place,
+        x: Tensor,
+        detail: object,
+        out: Tensor | None,
+    ) -> Function:
+        dtype, allocate, is_direct = x.dtype, allocate_on(x.device), described.call.direct
+
+        @lru_cache(MAX_SIZES)
+        def sized(shape: Shape, detail: object, given: Shape | None) -> _Sized:
+            call, result = self.call(place, tuple(shape), dtype, detail)
+            if given is not None and given != result:
+                require_shape(self._out_name, given, self.out_shape(result, shape, given))
+            run = bind(call._replace(direct=True) if is_direct else call, (shape, given))
+            in_place_at = None if given is None else self.in_place_at(call, place.rank)
+            return run, result, strides_of(result), in_place_at
 
         def returning(x: Tensor, detail: object, _: None) -> Tensor:
-            run(dense(x), out := new_result())
+            run, shape, strides, _at = sized(x.shape, detail, None)
+            run(dense(x), out := allocate(shape, strides, dtype))
             return out
 
-        if args[2] is None:
-            return returning
-        in_place_at = self.in_place_at(described.call, rank)
-
         def into(x: Tensor, detail: object, out: Tensor) -> Tensor:
+            run, shape, strides, in_place_at = sized(x.shape, detail, out.shape)
             require_writable("the output", out)
             x, target = dense(x), out.detach() if out.requires_grad else out
             fits = is_dense(target)
             if fits and overlap(x, target) and x.data_ptr() - target.data_ptr() != in_place_at:
                 # Peers may read the input of a sum, and write the output of a gather, directly.
                 x, fits = (x, False) if self.adds else (x.clone(), True)
-            run(x, staged := target if fits else new_result())
+            run(x, staged := target if fits else allocate(shape, strides, dtype))
             if not fits:
                 target.copy_(staged.view(target.shape))
             return out
 
-        return into
+        sized(x.shape, detail, None if out is None else out.shape)
+        return returning if out is None else into
 
     def trace(
         self, traced: Function, place: Place, x: Tensor, detail: object, out: Tensor | None

@@ -14,7 +14,7 @@ from commkit.dense import dense
 from commkit.dispatch import BackendLike, GroupLike
 from commkit.fusions.params import FusionParams
 from commkit.group.membership import Membership
-from commkit.ops.base import Described, Function, Question, Zeros
+from commkit.ops.base import Described, Function, Op, Question, Zeros
 from commkit.ops.broadcast import BROADCAST, Broadcast
 
 
@@ -42,6 +42,9 @@ class _OnLink(Broadcast):
                 f"{name} must be another rank within the group of {place.size}, not {peer}"
             )
         return BROADCAST.call(Place(0, 2), shape, dtype, 0)
+
+    def key(self, x: Tensor, peer: Hashable, out: Tensor | None) -> Hashable:
+        return super().key(x, peer, out), peer
 
     def member(self, member: Membership, x: Tensor, peer: int, out: object) -> Membership:  # type: ignore[override]
         own = member.place.rank
@@ -77,6 +80,8 @@ class _OnLink(Broadcast):
 
 
 class Send(_OnLink):
+    route = Op.route  # type: ignore[assignment]
+
     def key(self, x: Tensor, dst: Hashable, _: object) -> Hashable:
         return x.shape, x.dtype, x.device, dst
 

@@ -1,10 +1,10 @@
 """token_all_gather of a tuple. Its `args` are (tensors, counts, out); its operands two lists."""
 
-import math
 import operator
 import struct
 from collections.abc import Hashable, Sequence
 from ctypes import Structure
+from functools import lru_cache
 
 import torch
 from torch import Tensor
@@ -23,19 +23,22 @@ from commkit.call import (
 )
 from commkit.cases import Case, Problem, require_same_bits
 from commkit.checks import check_counts, check_tensor
-from commkit.dense import allocator, dense
+from commkit.dense import allocate_on, dense
+from commkit.dispatch.eager import MAX_SIZES, Bind
 from commkit.errors import UnsupportedError
 from commkit.group.group import Group
+from commkit.guards import Guards, can_guard
 from commkit.kernels import plans, tilings
 from commkit.kernels.kernel import Kernel
 from commkit.ops import plain
 from commkit.ops.base import Composition, Described, Function, Question, Traffic
 from commkit.ops.several import RowsOp, gather_of_rows, gather_rows
 from commkit.outputs import Given, Outputs, check_given, filled
+from commkit.packing import row_bytes
 from commkit.records import signature
 
 Tensors = Sequence[Tensor]
-_MAX_SHARDS = 128  # of all tensors together, in 4 KiB of kernel arguments
+_MAX_ENTRIES = 120  # a tensor takes 24 bytes of a kernel's 4 KiB of arguments, and a rank 32
 _form = operator.attrgetter("shape", "dtype", "device")
 
 
@@ -47,9 +50,15 @@ def _given(out: object, count: int) -> Given:
     return {f"{index}": x for index, x in enumerate(out)}
 
 
-def _tiles(call: Call, tile_bytes: int) -> list[int]:
-    longest = max(call.counts)
-    return [ceil_div(longest * width, tile_bytes) for width in call.widths]
+@lru_cache(64)
+def _guards(*types: type) -> Guards | None:
+    return Guards(len(types)) if types and can_guard(types) else None
+
+
+def _kind(tensors: Tensors, out: object) -> Hashable | None:
+    """Of the usual call, whose route takes any rows."""
+    guards = _guards(*map(type, tensors))
+    return guards.kind_of(tensors) if guards and out is None else None
 
 
 class TupleGather(RowsOp):
@@ -58,43 +67,61 @@ class TupleGather(RowsOp):
     adds, takes_uneven_rows, provided = False, True, False
 
     def key(self, tensors: Tensors, counts: Shape, out: object) -> Hashable:
-        return *map(_form, tensors), counts, out is None or signature(out)
+        return _kind(tensors, out) or (*map(_form, tensors), counts, signature(out))
 
     def describe(self, place: Place, tensors: Tensors, counts: Shape, out: object) -> Described:
         check_counts(counts, place.size)
         if not tensors:
             raise ValueError("tensor is an empty tuple")
-        device, rows = check_tensor("tensor[0]", tensors[0]).device, sum(counts)
-        results, widths = {}, []
+        device, rows, results = None, sum(counts), {}
         for index, x in enumerate(tensors):
-            shape = tuple(check_tensor(name := f"tensor[{index}]", x, device=device).shape)
-            plain.check_own_rows(name, shape, counts, place.rank)
-            results[f"{index}"] = Layout((rows, *shape[1:]), dtype := x.dtype)
-            widths.append(math.prod(shape[1:]) * dtype.itemsize)
-        if out is not None:
-            check_given(_given(out, len(tensors)), results, device)
-        call = Call(self.name, torch.uint8, place.size, rows, sum(widths), counts, 0, tuple(widths))
+            device = check_tensor(name := f"tensor[{index}]", x, device=device).device
+            plain.check_own_rows(name, tuple(x.shape), counts, place.rank)
+            results[f"{index}"] = Layout((rows, *x.shape[1:]), x.dtype)
+        check_given(_given(out, len(tensors)), results, device := tensors[0].device)
+        widths = tuple(map(row_bytes, tensors))
+        call = Call(self.name, torch.uint8, place.size, rows, sum(widths), counts, widths=widths)
         return Described(call, device, results)
 
-    def wrap(self, described: Described, run: Runner, rank: int, *args: object) -> Function:
-        _, device, layouts = described
-        if args[2] is None:
-            new = [allocator(layout, device) for layout in layouts.values()]
+    def route(  # type: ignore[override]
+        self,
+        described: Described,
+        bind: Bind,
+        place: Place,
+        tensors: Tensors,
+        counts: Shape,
+        out: object,
+    ) -> Function:
+        if not _kind(tensors, out):
+            return super().route(described, bind, place, tensors, counts, out)
+        call, allocate = described.call, allocate_on(described.device)
+        parts = [(each.shape[1:], each.strides, each.dtype) for each in described.results.values()]
 
-            def returning(tensors: Tensors, *_: object) -> tuple[Tensor, ...]:
-                run([*map(dense, tensors)], results := [allocate() for allocate in new])
-                return tuple(results)
+        @lru_cache(MAX_SIZES)
+        def sized(shape: Shape, counts: Shape) -> Runner:
+            check_counts(counts, place.size)
+            plain.check_own_rows("tensor[0]", shape, counts, place.rank)
+            return bind(call.resized(sum(counts), counts), (shape,))
 
-            return returning
-        outputs = Outputs(layouts, device)
+        def returning(tensors: Tensors, counts: Shape, _: None) -> tuple[Tensor, ...]:
+            run, rows = sized(tensors[0].shape, counts), (sum(counts),)
+            results = tuple([allocate(rows + row, strides, dtype) for row, strides, dtype in parts])
+            run(tensors, results)
+            return results
 
-        def into(tensors: Tensors, counts: Shape, out: object) -> tuple[Tensor, ...]:
+        sized(tensors[0].shape, counts)
+        return returning
+
+    def wrap(self, described: Described, run: Runner, *_: object) -> Function:
+        outputs = Outputs(described.results, described.device)
+
+        def gather(tensors: Tensors, counts: Shape, out: object) -> tuple[Tensor, ...]:
             inputs, given = [*map(dense, tensors)], _given(out, len(tensors))
             targets = outputs.targets(given, inputs)
             run(inputs, list(targets.values()))
             return tuple(filled(given, targets).values())
 
-        return into
+        return gather
 
     def trace(
         self, traced: Function, place: Place, tensors: Tensors, counts: Shape, out: object
@@ -114,30 +141,28 @@ class TupleGather(RowsOp):
 
     def kernel(self, largest: Call, protocol: str, target: plans.Target) -> Kernel:
         ranks, count = target.ranks, len(largest.widths)
-        if count * ranks > _MAX_SHARDS:
+        if count + ranks > _MAX_ENTRIES:
             raise UnsupportedError(f"{count} tensors on {ranks} ranks are too many for one launch")
+        if max(largest.rows, largest.columns) >> 32:
+            raise UnsupportedError("its kernel counts rows, and the bytes of one, in 32 bits")
         packets = ceil_div(max(largest.sizes()), PACKET_BYTES)
         tiling = tilings.flat_tiling(target.hardware, packets, tilings.packet_choices(), ranks)
         parts = target.transport, Header("kernels/all_gather_tuple", (("kParts", count),))
         boxes = plans.with_escape_masks(ranks * tiling.packets)
-        return Kernel(parts, torch.uint8, ranks, ranks, tiling, boxes)
+        return Kernel(parts, torch.uint8, ranks, 1, tiling, boxes)
 
     def extent(self, call: Call, kernel: Kernel) -> tuple[int, list[int]]:
-        return 1, [sum(_tiles(call, kernel.tiling.row_packets * PACKET_BYTES))] * call.ranks
+        longest, tile, tiles = max(call.counts), kernel.row_elements, 0
+        for width in call.widths:
+            tiles += (longest * width + tile - 1) // tile
+        return tile, [tiles * tile]
 
     def setter(self, call: Call, kernel: Kernel, group: Group) -> Function:
-        columns = kernel.tiling.row_packets * PACKET_BYTES
-        part = struct.Struct(f"QQII{3 * call.ranks}Q")
-        # Scaled by a width, these are a part's shards. Only scales would need their first rows.
-        edges = plans.ring_order(list(call.counts), call.rows + 1, group.rank)
-        matrices = [
-            (tiles, columns, *[edge * width for edge in edges])
-            for width, tiles in zip(call.widths, _tiles(call, columns), strict=True)
-        ]
+        sizes = *call.widths, max(call.counts), *plans.ring_order(call.counts, 1, group.rank)
+        fields = "Q" * (2 * len(call.widths) + len(sizes))
 
         def set_parts(args: Structure, inputs: Tensors, outputs: Tensors) -> None:
-            for into, x, out, matrix in zip(args.part, inputs, outputs, matrices, strict=True):
-                part.pack_into(into, 0, x.data_ptr(), out.data_ptr(), *matrix)
+            struct.pack_into(fields, args, 0, *map(Tensor.data_ptr, (*inputs, *outputs)), *sizes)
 
         return set_parts
 

@@ -117,12 +117,15 @@ class Router(Resource):
         return choice.explanation(chosen, options, left_out)
 
     def bind(self, call: Call, backend: BackendLike = None) -> Runner:
+        binder = backend is None and self._binders.get(class_key(call))
+        if binder and self._registered == len(registry.providers()):
+            return binder(call)
+        return self._bind_anew(call, backend)
+
+    def _bind_anew(self, call: Call, backend: BackendLike) -> Runner:
         if not call.numel:
             self._choose(call, backend)
             return _nothing
-        is_current = self._registered == len(registry.providers())
-        if backend is None and is_current and (binder := self._binders.get(class_key(call))):
-            return binder(call)
         if self._must_calibrate and backend is None:
             self._calibrate()
         is_put_off = bool(self._limits) and is_capturing(self._group.device)

@@ -20,7 +20,7 @@ KERNEL(Arguments args) {
     const auto finish = [&](int, const Tile& tile, Packets& row) {
       Epilogue(args.epilogue, tile).finish(args.epilogue, tile, row, reducer);
     };
-    collect<kHearsItself, !kNeedsWholeRow>(channel, args.matrix, index, 0, x, finish);
+    collect<kHearsItself, !kNeedsWholeRow>(channel, row_of(args.matrix, index), 0, x, finish);
   }
   pad_scales(args.epilogue.quantiser);
   end_kernel(channel);

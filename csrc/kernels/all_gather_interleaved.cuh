@@ -48,7 +48,7 @@ KERNEL(Arguments args) {
         store_in_runs(args, first_run[v] + channel.rank_at(j) * args.run, place[v], count, row[v]);
       }
     };
-    collect<kHearsItself, true>(channel, args.matrix, index, 0, x, store_row);
+    collect<kHearsItself, true>(channel, row_of(args.matrix, index), 0, x, store_row);
   }
   end_kernel(channel);
 }

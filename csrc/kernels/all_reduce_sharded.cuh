@@ -20,7 +20,7 @@ KERNEL(Arguments args) {
 
     const auto share = [&](u32 boxes, auto use) {
       broadcast_row(channel, boxes, ours, x);
-      collect<kHearsItself, false>(channel, args.matrix, index, boxes, x, use);
+      collect<kHearsItself, false>(channel, row_of(args.matrix, index), boxes, x, use);
     };
     if constexpr (kKeepReduced) {
       share(kSums, [&](int, const Tile& tile, Packets& sum) {

@@ -32,12 +32,15 @@ DEVICE void broadcast_row(Channel& channel, u32 boxes, const Tile& tile, const P
   });
 }
 
-// Hands each shard's row to use(j, tile, x) with every bit kept; ours is `own`. kIsShort says
-// that `use` is little code.
-template <bool kOwnArrives, bool kIsShort, class Use>
-DEVICE void collect(Channel& channel, const Matrix& matrix, u32 index, u32 boxes,
-                    const Packets& own, Use use) {
-  const auto tile_of = [&](int j) { return Tile(matrix, j % kShards, index); };
+// Row `index` of each shard j.
+DEVICE auto row_of(const Matrix& matrix, u32 index) {
+  return [&matrix, index](int j) { return Tile(matrix, j % kShards, index); };
+}
+
+// Hands each shard's tile_of(j) to use(j, tile, x) with every bit kept; ours is `own`. kIsShort
+// says that `use` is little code.
+template <bool kOwnArrives, bool kIsShort, class TileOf, class Use>
+DEVICE void collect(Channel& channel, TileOf tile_of, u32 boxes, const Packets& own, Use use) {
   UNROLL_BY(kUnrollsBatches && kIsShort ? 2 : 1)
   for (int first = 0; first < kRanks; first += kShardsAtOnce) {
     const auto j_of = [&](int i) { return first + i / kPackets; };

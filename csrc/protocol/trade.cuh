@@ -15,7 +15,7 @@ DEVICE void trade_row(Channel& channel, const Element* input, Element* output, c
           else send_bits(channel, j, channel.team.rank * kPackets + v, x[v], tile.has(v));
         }
       });
-  collect<false, true>(channel, received, index, 0, own,
+  collect<false, true>(channel, row_of(received, index), 0, own,
                        [&](int, const Tile& tile, Packets& x) { tile.write(output, x); });
 }
 

@@ -16,7 +16,6 @@ from helpers import start_counters_before
 
 from commkit.call import Place
 from commkit.cases import Problem
-from commkit.dense import allocator
 from commkit.kernels import plans
 from commkit.kernels.kernel import csrc
 from commkit.kernels.tilings import Hardware
@@ -214,19 +213,12 @@ def _operands(problem, rank):
         given.extend(operands)
 
     def run(op, group, backend, args):
-        return op.wrap(op.describe(place, *args), record, rank, *args)(*args)
+        return op.route(op.describe(place, *args), lambda *_: record, place, *args)(*args)
 
-    with (
-        mock.patch("commkit.dispatch.eager.run", run),
-        mock.patch("commkit.ops.plain.allocator", _dirty),
-        mock.patch("commkit.outputs.allocator", _dirty),
-    ):
+    with mock.patch("commkit.dispatch.eager.run", run), mock.patch("torch.empty_strided", _dirty):
         return problem.run(rank), given
 
 
-def _dirty(layout, device):
-    def new():
-        (tensor := allocator(layout, device)()).untyped_storage().fill_(0x7F)
-        return tensor
-
-    return new
+def _dirty(*args, new=torch.empty_strided, **keywords):
+    (tensor := new(*args, **keywords)).untyped_storage().fill_(0x7F)
+    return tensor
