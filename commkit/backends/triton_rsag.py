@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from commkit import cuda
+from commkit import _torch
 from commkit.backends import cost
 from commkit.backends.base import BuiltIn
 from commkit.backends.self_test import check_known_answer, known_call
@@ -75,7 +76,8 @@ def _half(call: Call, group: Group, op: str = "") -> Runner:
             workspace.raise_fault()
         words = (t.view(-1).view(torch.int32) if t.numel() else views.window for t in (x, out))
         with torch.cuda.device(group.device):
-            launch_id = ctypes.c_int32(workspace.next_launch_id()).value
+            stream = _torch.current_stream(group.device.index)
+            launch_id = ctypes.c_int32(workspace.next_launch_id(stream)).value
             rsag_kernel[(launch.blocks,)](*words, launch_id=launch_id, **arguments)
 
     return run

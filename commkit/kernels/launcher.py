@@ -1,7 +1,7 @@
 """Hands plans to the CUDA driver."""
 
 import ctypes
-from functools import cached_property, partial
+from functools import cached_property
 
 from commkit import _torch, cuda
 from commkit.call import FLOATS, OPS, Binder, Call, Runner, size_class
@@ -59,25 +59,27 @@ def _binder(plan: Plan, group: Group, workspace: Workspace | None) -> Binder:
     copy, setter = type(template).from_buffer_copy, OPS[plan.op].setter
     parameters = ctypes.addressof(pointer := ctypes.c_void_p())
 
-    def run(args: ctypes.Structure, blocks: int, fill: Runner, *operands: object) -> None:
-        fill(args, *operands)
-        if workspace is not None:
-            if workspace.report.fault:
-                workspace.raise_fault()
-            args.launch_id = workspace.next_launch_id()
-        if (stream := current_stream(device)) != grid.stream:
-            config.hStream = grid.stream = stream
-        if args is not grid.args:
-            grid.args, pointer.value, config.gridDimX = args, ctypes.addressof(args), blocks
-        if current_device() != device or launch(config, function.handle, parameters, 0)[0]:
-            with cuda.context(group.device):  # this thread has another context, or none yet
-                cuda.call("cuLaunchKernelEx", config, function.handle, parameters, 0)
-
     def bind(call: Call) -> Runner:
         if function.handle is None:  # its load was put off, and may have failed
             loader.load(kernel, group)
         args = copy(template)
-        return partial(run, args, plan.set_sizes(args, call), setter(call, kernel, group))
+        blocks, fill = plan.set_sizes(args, call), setter(call, kernel, group)
+
+        def run(*operands: object) -> None:
+            fill(args, *operands)
+            if (stream := current_stream(device)) != grid.stream:
+                config.hStream = grid.stream = stream
+            if workspace is not None:
+                if workspace.report.fault:
+                    workspace.raise_fault()
+                args.launch_id = workspace.next_launch_id(stream)
+            if args is not grid.args:
+                grid.args, pointer.value, config.gridDimX = args, ctypes.addressof(args), blocks
+            if current_device() != device or launch(config, function.handle, parameters, 0)[0]:
+                with cuda.context(group.device):  # this thread has another context, or none yet
+                    cuda.call("cuLaunchKernelEx", config, function.handle, parameters, 0)
+
+        return run
 
     return bind
 

@@ -93,9 +93,9 @@ class Workspace(Resource):
             self.timeout_ticks,
         )
 
-    def next_launch_id(self) -> int:
+    def next_launch_id(self, stream: int) -> int:
         """Tells launches apart. Eager ones count in twos, so the device sees one overtake."""
-        capturing = _torch.is_capturing()
+        capturing = stream and _torch.is_capturing()  # no graph can capture the default stream
         return next(self._captured if capturing else self.launch_ids) & 0xFFFFFFFF
 
     def raise_fault(self) -> None:

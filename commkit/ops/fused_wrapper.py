@@ -78,24 +78,19 @@ class Wrapper:
             run(x, params, out := self._output(**{name: make() for name, make in new.items()}))
             return out
 
-        return partial(self._into, layouts, new, run) if self._has_out else returning
+        if not self._has_out:
+            return returning
 
-    def _into(
-        self,
-        layouts: Layouts,
-        new: Allocators,
-        run: Runner,
-        x: Tensor,
-        params: FusionParams,
-        out: FusedOutput,
-    ) -> FusedOutput:
-        if not self._may_write((*self._written(out), x, *self._read(params))):
-            return self._adapted(Outputs(layouts, self._device), run, x, params, out)
-        out = self._output(*of_output(out))
-        for name in self._allocated:
-            setattr(out, name, new[name]())
-        run(x, params, out)
-        return out
+        def into(x: Tensor, params: FusionParams, out: FusedOutput) -> FusedOutput:
+            if not self._may_write((*self._written(out), x, *self._read(params))):
+                return self._adapted(Outputs(layouts, self._device), run, x, params, out)
+            out = self._output(*of_output(out))
+            for name in self._allocated:
+                setattr(out, name, new[name]())
+            run(x, params, out)
+            return out
+
+        return into
 
     def _adapted(
         self,

@@ -1,7 +1,6 @@
 """What the ops share that take one tensor and return one. Their `args` are (x, detail, out)."""
 
 import inspect
-import operator
 from abc import abstractmethod
 from collections.abc import Hashable
 from ctypes import Structure
@@ -29,7 +28,7 @@ from commkit.dispatch.eager import MAX_SIZES, Bind
 from commkit.group.group import Group
 from commkit.kernels import plans, tilings
 from commkit.kernels.kernel import Kernel, Tiling
-from commkit.memory.heap import Heap
+from commkit.memory.heap import Heap, heaps
 from commkit.ops import direct
 from commkit.ops.base import Composition, Described, Function, Op, Question
 
@@ -38,7 +37,6 @@ MOVED_DTYPES = (
     *(torch.uint8, torch.bool, torch.int16, torch.int64),
 )
 CONFORMANCE_SIZES = (512, 4096, 32768)
-_kind = operator.attrgetter("dtype", "device", "layout", "is_nested")
 _Sized = tuple[Runner, Shape, Shape, int | None]  # the result's shape and strides, and in_place_at
 
 
@@ -80,7 +78,8 @@ class PlainOp(Op):
         return None
 
     def key(self, x: Tensor, detail: Hashable, out: Tensor | None) -> Hashable:
-        return _kind(x), out is None or _kind(out), self.heap(x, out)
+        given = out is None or (out.dtype, out.device, out.layout, out.is_nested)
+        return x.dtype, x.device, x.is_nested, given, self.heap(x, out) if heaps else None
 
     def in_group(self, call: Call, group: Group, x: Tensor, _: object, out: Tensor | None) -> Call:  # type: ignore[override]
         return direct.if_ours(call, group, self.heap(x, out))
