@@ -6,6 +6,7 @@ python benchmarks/overheads.py
 import argparse
 import statistics
 import time
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -28,6 +29,7 @@ from commkit.testing import Ranks
 
 HIDDEN = 7168
 COPIES, ROUNDS = 12, 7
+NORM, SCATTER, GATHER = map(commkit.FusionParams, list(commkit.FusionOp)[1:])
 
 
 def host_us(*calls: Callable[[], object]) -> list[float]:
@@ -69,29 +71,44 @@ def deadline_cost(plan: Plan, call: Call, x: Tensor, group: Group) -> str:
     )
 
 
+def calls_on(x: Tensor, ids: Tensor, group: Group) -> dict[str, Callable[[], object]]:
+    """With nearly all rows on rank 0."""
+    rank, weight, counts = group.rank, x[0], [len(x) - group.size + 1] + [1] * (group.size - 1)
+    own, own_ids, q, k = x[: counts[rank]], ids[: counts[rank]], *x[:, :2048].clone().chunk(2, 1)
+    norm = replace(NORM, residual=x, norm_weight=weight)
+    scatter = replace(SCATTER, residual=own, norm_weight=weight, scattered_num_tokens=counts)
+    weights = {"norm_weight": weight[:1536], "norm_weight_2": weight[:512]}
+    gather = replace(GATHER, **weights, scattered_num_tokens=counts)
+    fused = partial(commkit.fused_all_reduce, x, rank, None, None)
+    experts = {"num_experts": 256, "max_tokens": len(x)}
+    return {
+        "all_reduce": partial(commkit.all_reduce, x),
+        "token_reduce_scatter": partial(commkit.token_reduce_scatter, x, None, counts),
+        "token_all_gather": partial(commkit.token_all_gather, own, None, counts),
+        "of three tensors": partial(
+            commkit.token_all_gather, (own, own_ids, own_ids), None, counts
+        ),
+        "fused norm": partial(fused, norm),
+        "with FP8": partial(fused, replace(norm, quant=commkit.FP8PerToken())),
+        "fused scatter": partial(commkit.fused_reduce_scatter, x, rank, None, None, scatter),
+        "fused gather": partial(commkit.fused_all_gather, own, rank, None, -1, None, gather),
+        "QK-norm": partial(commkit.fused_parallel_qknorm, q, k, weight[:1024], weight[:1024]),
+        "moe_dispatch": partial(commkit.moe_dispatch, own, own_ids, **experts),
+    }
+
+
 def unseen_us(group: Group) -> str:
     """Single calls of 200 sizes after `prepare`: the median of a first pass and of a second."""
-    norm = commkit.FusionOp.RESIDUAL_RMS_NORM
-    fusions, ranks = [commkit.FusionParams(norm)], group.size
-    commkit.prepare(max_tokens=512, hidden_size=HIDDEN, dtype=torch.bfloat16, fusions=fusions)
+    commkit.prepare(max_tokens=512, hidden_size=HIDDEN, dtype=torch.bfloat16)
     rows = torch.randn(512, HIDDEN, dtype=torch.bfloat16, device="cuda")
     ids = torch.zeros(512, 8, dtype=torch.int32, device="cuda")
-    names = "all_reduce", "token_reduce_scatter", "fused norm", "a gather of three tensors"
-    samples: dict[str, list[float]] = {name: [] for name in names}
+    samples = defaultdict[str, list[float]](list)
     for tokens in [*range(100, 300)] * 2:
-        x, counts = rows[:tokens], [tokens - ranks + 1] + [1] * (ranks - 1)
-        own = [each[: counts[group.rank]] for each in (rows, ids, ids)]
-        params = commkit.FusionParams(norm, residual=x, norm_weight=x[0])
-        calls = (
-            partial(commkit.all_reduce, x),
-            partial(commkit.token_reduce_scatter, x, None, counts),
-            partial(commkit.fused_all_reduce, x, group.rank, None, None, params),
-            partial(commkit.token_all_gather, tuple(own), None, counts),
-        )
-        for call, times in zip(calls, samples.values(), strict=True):
+        torch.cuda.synchronize()  # or the launch queue could fill
+        for name, call in calls_on(rows[:tokens], ids, group).items():
             start = time.perf_counter()
             call()
-            times.append((time.perf_counter() - start) * 1e6)
+            samples[name].append((time.perf_counter() - start) * 1e6)
     return ", ".join(
         f"{name} {statistics.median(us[:200]):.1f} / {statistics.median(us[200:]):.1f} us"
         for name, us in samples.items()
@@ -108,7 +125,7 @@ def through_torch() -> str:
 def measure() -> list[str]:
     group = world_group()
     x = torch.randn(1, HIDDEN, dtype=torch.bfloat16, device="cuda")
-    params = commkit.FusionParams(commkit.FusionOp.RESIDUAL_RMS_NORM, residual=x, norm_weight=x[0])
+    params = replace(NORM, residual=x, norm_weight=x[0])
     fused = partial(commkit.fused_all_reduce, x, group.rank, None, None, params)
     out = commkit.FusedOutput(norm=torch.empty_like(x), residual=torch.empty_like(x))
     calls = {

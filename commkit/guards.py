@@ -20,11 +20,11 @@ class Guards:
     """For lists of one length, of types that pass `can_guard`."""
 
     def __init__(self, with_rows: int, least_dims: int = 1) -> None:
-        """The first `with_rows` of a list have the same rows, and need no gradient."""
+        """The first `with_rows` of a list may have any rows, and need no gradient."""
         self._with_rows, self._least_dims = with_rows, least_dims
         self._kinds: list[tuple[object, ...]] = []
 
-    def kind_of(self, tensors: Sequence[Tensor]) -> Hashable | None:
+    def kind_of(self, tensors: Sequence[Tensor], same_rows: bool = True) -> Hashable | None:
         """None unless a kernel can take them as they are. It holds no tensor."""
         for x in tensors:  # a sparse one raises, and the checks will name it
             if x.is_nested or (address := x.data_ptr()) % PACKET_BYTES:
@@ -38,7 +38,7 @@ class Guards:
             if not (kind := self._new_kind(tensors)):
                 return None
         rows = tensors[0].shape[0]
-        for x in tensors[1 : self._with_rows]:
+        for x in tensors[1 : self._with_rows] if same_rows else ():
             if x.shape[0] != rows:
                 return None
         return kind

@@ -1,8 +1,10 @@
 """What is remembered of a call, and what is looked at again."""
 
 import weakref
+from dataclasses import replace
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 from helpers import configured, rank
@@ -155,7 +157,7 @@ def norms_unlike_the_first():
     )
     for residual in same_values:
         assert not OPS["all_reduce_rms_norm"].kinds.of(
-            x, commkit.FusionParams(1, residual=residual, norm_weight=weight), None
+            x, commkit.FusionParams(1, residual=residual, norm_weight=weight), None, False
         )
         assert torch.equal(norm(x, weight, residual).residual, 3 * x)
 
@@ -212,6 +214,87 @@ def token_ops_of_many_sizes():
 
 def test_token_ops_are_described_once_for_all_token_counts(cpu):
     assert cpu(2).run(token_ops_of_many_sizes) == [(5, 1)] * 2
+
+
+def split_fusions_of_many_sizes(quant):
+    generator, ops = torch.Generator().manual_seed(0), commkit.FusionOp
+    weight = torch.randn(16, generator=generator)
+    base = commkit.FusionParams(ops.RESIDUAL_RMS_NORM, norm_weight=weight, quant=quant)
+    dual = {"norm_weight": weight[:8], "norm_weight_2": weight[:4]}
+    spy = mock.patch.object(FusedOp, "describe", autospec=True, side_effect=FusedOp.describe)
+    with configured(), spy as describe:
+        for counts in ([2, 1], [1, 2], [0, 9], [30, 3], [2, 1]):
+            *inputs, residual = torch.randn(3, sum(counts), 16, generator=generator)
+            own = [
+                replace(base, residual=r, scattered_num_tokens=counts)
+                for r in residual.split(counts)
+            ]
+            gather = replace(
+                base, fusion_op=ops.AG_DUAL_RMS_NORM, **dual, scattered_num_tokens=counts
+            )
+            for name, tensors, params in (
+                (
+                    "fused_all_reduce",
+                    inputs,
+                    [replace(p, residual_reduce_scattered=True) for p in own],
+                ),
+                (
+                    "fused_reduce_scatter",
+                    inputs,
+                    [replace(p, fusion_op=ops.RS_RESIDUAL_RMS_NORM) for p in own],
+                ),
+                (
+                    "fused_all_gather",
+                    inputs[0].split(counts),
+                    [replace(gather, total_num_tokens=np.int64(sum(counts)))] * 2,
+                ),
+            ):
+                wanted = getattr(reference, name)(tensors, params)[rank()]
+                got = getattr(commkit, name)(
+                    tensors[rank()], rank(), None, fusion_params=params[rank()]
+                )
+                torch.testing.assert_close(vars(got), vars(wanted), rtol=0, atol=0)
+    return describe.call_count
+
+
+@pytest.mark.parametrize("quant", [None, commkit.FP8PerToken()])
+def test_split_fusions_are_described_once_for_all_count_lists(cpu, quant):
+    assert cpu(2).run(split_fusions_of_many_sizes, quant) == [3, 3]
+
+
+def bad_rows_after_good_ones():
+    x, ops = torch.ones(4, 8), commkit.FusionOp
+
+    def scatter(residual=x[:2], counts=(2, 2), total=0):
+        sizes = {"scattered_num_tokens": counts, "total_num_tokens": total}
+        params = commkit.FusionParams(
+            ops.RS_RESIDUAL_RMS_NORM, residual=residual, norm_weight=x[0], **sizes
+        )
+        commkit.fused_reduce_scatter(x, rank(), None, None, params)
+
+    def gather(total):
+        weights = {"norm_weight": x[0, :4], "norm_weight_2": x[0, :4]}
+        params = commkit.FusionParams(ops.AG_DUAL_RMS_NORM, **weights, total_num_tokens=total)
+        commkit.fused_all_gather(x, rank(), None, fusion_params=params)
+
+    def qk(rows):
+        commkit.fused_parallel_qknorm(x.clone(), x[:rows].clone(), x[0], x[0])
+
+    scatter(), gather(8), qk(4)
+    for message, call in (
+        (r"residual must have shape \[2, 8\]", lambda: scatter(x[:3])),
+        ("sum of scattered_num_tokens is 5", lambda: scatter(counts=(2, 3))),
+        ("total_num_tokens is 6", lambda: scatter(total=6)),
+        ("total_num_tokens=6 gives rank", lambda: gather(6)),
+        ("total_num_tokens=-8 gives rank", lambda: gather(-8)),
+        (r"k must have shape \[4, K\]", lambda: qk(3)),
+    ):
+        with pytest.raises(ValueError, match=message):
+            call()
+
+
+def test_a_fusions_new_rows_are_checked_before_anything_is_sent(cpu):
+    cpu(2).run(bad_rows_after_good_ones)
 
 
 def bad_sizes_after_good_ones():

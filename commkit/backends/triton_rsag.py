@@ -9,8 +9,7 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from commkit import cuda
-from commkit import _torch
+from commkit import _torch, cuda
 from commkit.backends import cost
 from commkit.backends.base import BuiltIn
 from commkit.backends.self_test import check_known_answer, known_call

@@ -1,20 +1,16 @@
 """fused_all_reduce, fused_reduce_scatter and fused_all_gather."""
 
-import math
-from collections.abc import Hashable
 from dataclasses import replace
-from functools import lru_cache, partial
-from typing import Any, cast
+from functools import partial
+from typing import cast
 
 import torch
 from torch import Tensor
 
 from commkit import reference
-from commkit.call import Call, Header, Layout, Place
+from commkit.call import Call, Header, Place
 from commkit.cases import Case, Problem, allowed_ulps
-from commkit.dense import allocator
 from commkit.dispatch import BackendLike, GroupLike
-from commkit.dispatch.eager import MAX_SIZES, Bind
 from commkit.fusions.params import FusedOutput, FusionParams, NormOutput
 from commkit.fusions.quantisers import (
     MXFP8,
@@ -29,15 +25,11 @@ from commkit.kernels import plans
 from commkit.kernels.kernel import Kernel
 from commkit.ops.all_gather import ALL_GATHER, TOKEN_ALL_GATHER
 from commkit.ops.all_reduce import ALL_REDUCE
-from commkit.ops.base import Composition, Described, Function, Question
+from commkit.ops.base import Composition, Question
 from commkit.ops.fused_examples import ExemplifiedOp
-from commkit.ops.fused_kinds import Kinds
 from commkit.ops.fused_steps import around
-from commkit.ops.fused_wrapper import Wrapper
 from commkit.ops.plain import PlainOp, shard_tiling
 from commkit.ops.reduce_scatter import TOKEN_REDUCE_SCATTER
-from commkit.outputs import allocators
-from commkit.records import map_tensors
 
 _KEPT: dict[str, float] = {"keep_reduced": True, "weight_bias": 1.0, "eps": 0.5}
 
@@ -134,7 +126,7 @@ class _WithResidual(ExemplifiedOp):
 
 
 class FusedAllReduce(_WithResidual):
-    plain, kinds = ALL_REDUCE, Kinds(*(name for name in FusionParams._fields if name != "quant"))
+    plain = ALL_REDUCE
 
     def unfused(
         self, place: Place, question: Question, early: bool | None
@@ -143,31 +135,6 @@ class FusedAllReduce(_WithResidual):
 
     def is_sharded(self, params: FusionParams) -> bool:
         return bool(params.residual_reduce_scattered)
-
-    def key(self, x: object, rank: int, p: FusionParams, early: object, out: object) -> Hashable:
-        kind = self.kinds.of(x, p, out)
-        return (kind, rank, early) if kind else super().key(x, rank, p, early, out)
-
-    def route(self, described: Described, bind: Bind, place: Place, *args: Any) -> Function:
-        x, _, params, _, out = args
-        if not self.kinds.of(x, params, out):
-            return super().route(described, bind, place, *args)
-        wrapper = Wrapper(self.output, described, place.rank, args)
-        (call, device, names), (_, *inner) = described, x.shape
-        quant = params.quant and map_tensors(params.quant, lambda scale: scale.to("meta"))
-        inner_rows = math.prod(inner[:-1])
-
-        @lru_cache(MAX_SIZES)
-        def sized(length: int) -> Function:
-            like = Layout(shape := (length, *inner), call.dtype)
-            layouts, new = dict.fromkeys(names, like), dict.fromkeys(names, allocator(like, device))
-            if quant:
-                own = dict(zip(quant.outputs, quant.layouts(shape[:-1], shape[-1]), strict=True))
-                layouts, new = layouts | own, new | allocators(own, device)
-            return wrapper.around(layouts, new, bind(call.resized(length * inner_rows), (shape,)))
-
-        sized(len(x))
-        return lambda x, rank, params, early, out: sized(x.shape[0])(x, params, out)
 
     def protocols(self, call: Call) -> tuple[str, ...]:
         return () if call.counts else ("one_shot", "two_shot", "staged")

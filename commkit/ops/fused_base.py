@@ -2,7 +2,6 @@
 
 import math
 import operator
-from collections.abc import Hashable
 from ctypes import Structure
 from dataclasses import replace
 from functools import partial
@@ -31,6 +30,7 @@ from commkit.checks import (
     check_tensor,
     check_width,
     row_counts,
+    whole_number,
 )
 from commkit.fusions.epilogues import EPILOGUES, STORE, Epilogue, are_wide
 from commkit.fusions.params import FusedOutput, FusionOp, FusionParams
@@ -41,10 +41,9 @@ from commkit.kernels.kernel import Kernel
 from commkit.kernels.plans import Target
 from commkit.ops.base import Composition, Described, Function, Op, Question, Traffic, Zeros
 from commkit.ops.fused_steps import around
-from commkit.ops.fused_wrapper import Wrapper
 from commkit.ops.plain import PlainOp
-from commkit.outputs import Given, allocators, check_given, filled
-from commkit.records import check_integers, signature
+from commkit.outputs import Given, check_given, filled
+from commkit.records import check_integers
 
 OWN_RANK = "own"  # for a function that takes no rank
 
@@ -63,6 +62,17 @@ def _check_rank(given: object, place: Place) -> None:
         raise ValueError(
             f"rank must be the caller's rank within the group, {place.rank}, not {given!r}"
         )
+
+
+def counts_of(rows: int, ranks: int, given: Shape | None) -> Shape:
+    if given is None:
+        return split_evenly(rows, ranks)
+    check_counts(given, ranks)
+    if sum(given) != rows:
+        raise ValueError(
+            f"there are {rows} rows, but the sum of scattered_num_tokens is {sum(given)}"
+        )
+    return given
 
 
 def _given(out: object) -> Given:
@@ -186,22 +196,12 @@ class FusedOp(Op):
             params.quant.header((*widths, matrix[1])[0], dtype) if params.quant else NO_QUANTISER
         )
         fusion = Fusion(source, epilogue, quantiser, sharded, sharded and bool(params.keep_reduced))
-        (rows, columns), counts = matrix, self.given_counts(params)
-        if counts is None:
-            counts = split_evenly(rows, ranks) if sharded or self.scatters or self.gathers else ()
-        else:
-            check_counts(counts, ranks)
-            if sum(counts) != rows:
-                raise ValueError(
-                    f"there are {rows} rows, but the sum of scattered_num_tokens is {sum(counts)}"
-                )
+        (rows, columns), given = matrix, self.given_counts(params)
+        counts = counts_of(rows, ranks, given) if sharded or self.scatters or self.gathers else ()
         wide = are_wide(dtype, params.norm_weight, params.norm_weight_2, params.inner_norm_weight)
         return Call(
             self.family, dtype, ranks, rows, columns, counts, 0, widths, "SUM", fusion, False, wide
         )
-
-    def key(self, x: object, rank: int, p: FusionParams, early: object, out: object) -> Hashable:
-        return signature(x), rank, signature(p), early, out is None or signature(out)
 
     def describe(
         self,
@@ -224,37 +224,46 @@ class FusedOp(Op):
         is_split = self.scatters or self.gathers or self.is_sharded(params)
         if not shape or (is_split and len(shape) != 2):
             raise ValueError(f"tensor must have shape [T, H], not {list(shape)}")
-        total, columns = params.total_num_tokens, shape[-1]
+        total, columns = whole_number("total_num_tokens", params.total_num_tokens), shape[-1]
         counts = self.given_counts(params)
         whole = (total or sum(counts or ()), columns) if self.gathers else shape
         call = self.call(epilogue, params, like.dtype, place.size, (math.prod(whole[:-1]), columns))
         own = (call.counts[rank], columns) if is_split else shape
-        if self.gathers and (total < 0 or shape != own):
-            source = "scattered_num_tokens" if counts else f"total_num_tokens={total}"
-            raise ValueError(f"{source} gives rank {rank} {own[0]} rows, but tensor has {shape[0]}")
-        if total and total != call.rows:
-            raise ValueError(f"total_num_tokens is {total}, but tensor has {call.rows} rows")
+        self.check_rows(call, rank, shape[0], total, counts)
         epilogue.check(params, like, whole, own)
-
-        leading = (own if self.scatters else whole)[:-1]
-        shapes = epilogue.shapes(call, leading, own)
-        results = {name: Layout(shapes[name], like.dtype) for name in epilogue.outputs(params)}
-        if quant := params.quant:
-            quant.check_tensors(like.device)
-            results.update(
-                zip(quant.outputs, quant.layouts(leading, shapes["norm"][-1]), strict=True)
-            )
+        if params.quant:
+            params.quant.check_tensors(like.device)
+        results = self.layouts(call, epilogue.outputs(params), params.quant, whole, own)
         if out is not None:
             check_given(_given(out), results, like.device)
         return Described(
             call if early is None else call._replace(early_signal=early), like.device, results
         )
 
-    def wrap(self, described: Described, run: Runner, rank: int, *args: Any) -> Function:
-        _, device, layouts = described
-        wrapper = Wrapper(self.output, described, rank, args)
-        fused = wrapper.around(layouts, allocators(layouts, device), run)
-        return lambda x, rank, params, early, out: fused(x, params, out)
+    def check_rows(
+        self, call: Call, rank: int, length: int, total: int, given: Shape | None
+    ) -> None:
+        """`length` is the input's, and the last two are the params'."""
+        if self.gathers and (total < 0 or length != call.counts[rank]):
+            source = "scattered_num_tokens" if given else f"total_num_tokens={total}"
+            own = call.counts[rank]
+            raise ValueError(f"{source} gives rank {rank} {own} rows, but tensor has {length}")
+        if total and total != call.rows:
+            raise ValueError(f"total_num_tokens is {total}, but tensor has {call.rows} rows")
+
+    def layouts(
+        self, call: Call, names: list[str], quant: Quantiser | None, whole: Shape, own: Shape
+    ) -> dict[str, Layout]:
+        """Of the epilogue's results of these names, and of the quantiser's."""
+        assert call.fusion
+        leading = (own if self.scatters else whole)[:-1]
+        shapes = call.fusion.epilogue.shapes(call, leading, own)
+        results = {name: Layout(shapes[name], call.dtype) for name in names}
+        if quant:
+            results.update(
+                zip(quant.outputs, quant.layouts(leading, shapes["norm"][-1]), strict=True)
+            )
+        return results
 
     def trace(self, traced: Function, place: Place, *args: Any) -> FusedOutput:
         x, rank, params, early, out = args

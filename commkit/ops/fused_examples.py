@@ -16,10 +16,11 @@ from commkit.checks import REAL_DTYPES
 from commkit.fusions.epilogues import EPILOGUES
 from commkit.fusions.params import FusionOp, FusionParams
 from commkit.ops.base import Function, Question
-from commkit.ops.fused_base import FusedOp, fusion_number
+from commkit.ops.fused_base import fusion_number
+from commkit.ops.fused_routes import RoutedOp
 
 
-class ExemplifiedOp(FusedOp):
+class ExemplifiedOp(RoutedOp):
     def explained(self, place: Place, question: Question) -> Call:
         params, shape = question.params or FusionParams(), question.shape
         if question.counts:

@@ -1,20 +1,22 @@
 """fused_parallel_qknorm. Its `args` and its operands are (q, k, q_weight, k_weight, eps)."""
 
+import operator
 from collections.abc import Hashable, Sequence
 from ctypes import Structure
 from dataclasses import replace
-from functools import partial
+from functools import lru_cache, partial
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from commkit import reference
-from commkit.call import Call, Header, Layout, Place, Runner, ceil_div
+from commkit.call import Call, Header, Layout, Place, Runner, Shape, ceil_div
 from commkit.cases import Case, Problem, require_close_norm
-from commkit.checks import REAL_DTYPES, check_number, check_tensor, check_width
+from commkit.checks import REAL_DTYPES, check_number, check_tensor, check_width, require_shape
 from commkit.dense import address, dense, has_dense_rows, require_writable
 from commkit.dispatch import BackendLike, GroupLike, run
+from commkit.dispatch.eager import MAX_SIZES, Bind
 from commkit.fusions.epilogues import are_wide, check_weight, scale_rows, sum_of_squares
 from commkit.fusions.params import FusionParams
 from commkit.group.group import Group
@@ -22,9 +24,9 @@ from commkit.kernels import plans, tilings
 from commkit.kernels.kernel import WARP, Kernel
 from commkit.kernels.launcher import launcher_of
 from commkit.ops.base import Composition, Described, Function, Op, Question, Traffic, Zeros
-from commkit.records import signature
 
 _PASSES = {"measure": 1, "apply": 2}  # around another library's all-reduce; 0 is the whole op
+_form = operator.attrgetter("dtype", "device", "layout")
 
 
 def fused_parallel_qknorm(
@@ -48,8 +50,9 @@ def q_and_k(problem: Problem, qkv: Tensor) -> tuple[Tensor, Tensor]:
 class QkNorm(Op):
     adds = needs_rows = True
 
-    def key(self, *args: object) -> Hashable:
-        return tuple(map(signature, args))
+    def key(self, q: Tensor, k: Tensor, q_weight: Tensor, k_weight: Tensor, eps: float) -> Hashable:
+        forms = map(_form, (q, k, q_weight, k_weight))
+        return *forms, q.shape[1:], k.shape[1:], q_weight.shape, k_weight.shape, type(eps), eps
 
     def describe(self, place: Place, q: Tensor, k: Tensor, *rest: Tensor) -> Described:
         check_tensor("q", q, shape="TQ", dtypes=REAL_DTYPES)
@@ -63,8 +66,15 @@ class QkNorm(Op):
             call, q.device, {"q": Layout(q.shape, q.dtype), "k": Layout(k.shape, q.dtype)}
         )
 
-    def wrap(self, described: Described, run: Runner, *_: object) -> Function:
+    def route(self, described: Described, bind: Bind, place: Place, *args: object) -> Function:
+        @lru_cache(MAX_SIZES)
+        def sized(q: Shape, k: Shape) -> Runner:
+            if k[0] != q[0]:
+                require_shape("k", k, (q[0], "K"))
+            return bind(described.call.resized(q[0]), (q, k))
+
         def in_place(q: Tensor, k: Tensor, q_weight: Tensor, k_weight: Tensor, eps: float) -> None:
+            run = sized(q.shape, k.shape)
             require_writable("q", q)
             require_writable("k", k)
             if described.call.wide_weights:
@@ -80,6 +90,7 @@ class QkNorm(Op):
             if dense_k is not k:
                 k.copy_(dense_k)
 
+        sized(*(layout.shape for layout in described.results.values()))
         return in_place
 
     def trace(self, traced: Function, place: Place, *args: Tensor) -> None:
