@@ -80,7 +80,7 @@ def calls_on(x: Tensor, ids: Tensor, group: Group) -> dict[str, Callable[[], obj
     weights = {"norm_weight": weight[:1536], "norm_weight_2": weight[:512]}
     gather = replace(GATHER, **weights, scattered_num_tokens=counts)
     fused = partial(commkit.fused_all_reduce, x, rank, None, None)
-    experts = {"num_experts": 256, "max_tokens": len(x)}
+    experts = {"num_experts": 256, "max_tokens": 300}
     return {
         "all_reduce": partial(commkit.all_reduce, x),
         "token_reduce_scatter": partial(commkit.token_reduce_scatter, x, None, counts),

@@ -1,6 +1,7 @@
 """Tells dense tensors apart by all but their number of rows, in a few microseconds."""
 
 from collections.abc import Hashable, Iterable, Sequence
+from functools import lru_cache
 
 from torch import Tensor
 from torch.nn import Parameter
@@ -51,3 +52,14 @@ class Guards:
         kind = tuple([_torch.guard(x, i < self._with_rows) for i, x in enumerate(tensors)])
         self._kinds[:] = kind, *self._kinds[: _MOST_KINDS - 1]
         return kind
+
+
+@lru_cache(64)
+def _guards(*types: type) -> Guards | None:
+    return Guards(len(types)) if types and can_guard(types) else None
+
+
+def kind_of(tensors: Sequence[Tensor]) -> Hashable | None:
+    """Of tensors that all have the same rows. None for anything else."""
+    guards = _guards(*map(type, tensors))
+    return guards and guards.kind_of(tensors)

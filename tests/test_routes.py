@@ -18,6 +18,7 @@ from commkit.group.membership import live_groups
 from commkit.guards import Guards
 from commkit.memory.heap import Heap
 from commkit.ops.fused_base import FusedOp
+from commkit.ops.moe_dispatch import MoeDispatch
 from commkit.ops.plain import PlainOp
 from commkit.ops.tuple_gather import TupleGather
 from commkit.selection.router import Router
@@ -295,6 +296,31 @@ def bad_rows_after_good_ones():
 
 def test_a_fusions_new_rows_are_checked_before_anything_is_sent(cpu):
     cpu(2).run(bad_rows_after_good_ones)
+
+
+def dispatches_of_many_sizes():
+    generator, sizes = torch.Generator().manual_seed(0), {"num_experts": 4, "max_tokens": 6}
+    spy = mock.patch.object(
+        MoeDispatch, "describe", autospec=True, side_effect=MoeDispatch.describe
+    )
+    with configured(), spy as describe:
+        for counts in ([2, 1], [6, 0], [0, 5], [2, 1]):
+            x = torch.randn(sum(counts), 8, generator=generator).split(counts)[rank()].clone()
+            ids = torch.tensor([[0, 3]]).repeat(len(x), 1)  # an expert of each rank
+            got = commkit.moe_dispatch(x, ids, **sizes)
+            assert torch.equal(commkit.moe_combine(got.tensor, got), 2 * x)
+        assert describe.call_count == 1
+        x, ids = torch.ones(7, 8), torch.zeros(7, 2, dtype=torch.int64)
+        with pytest.raises(ValueError, match="max_tokens is 6, but tensor has 7 rows"):
+            commkit.moe_dispatch(x, ids, **sizes)
+        with pytest.raises(ValueError, match=r"expert_ids must have shape \[3, K\]"):
+            commkit.moe_dispatch(x[:3], ids[:2], **sizes)
+        with pytest.raises(ValueError, match="tensor must be a tensor"):
+            commkit.moe_dispatch(None, x[:2], ids[:2], **sizes)
+
+
+def test_a_dispatch_is_described_once_for_all_token_counts(cpu):
+    cpu(2).run(dispatches_of_many_sizes)
 
 
 def bad_sizes_after_good_ones():

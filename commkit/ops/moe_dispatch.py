@@ -27,7 +27,7 @@ from commkit.call import (
 )
 from commkit.cases import Case, Problem, require_same_bits
 from commkit.checks import REAL_DTYPES, check_tensor, check_width, whole_number
-from commkit.dense import address, dense, overlap
+from commkit.dense import address, allocate_on, dense, overlap
 from commkit.dispatch import BackendLike, GroupLike, run
 from commkit.errors import UnsupportedError
 from commkit.experts import Dispatched, routes_of
@@ -35,6 +35,7 @@ from commkit.fusions.epilogues import QUANTISE
 from commkit.fusions.params import FusedOutput, FusionParams
 from commkit.fusions.quantisers import FP8PerGroup, FP8PerToken
 from commkit.group.group import Group
+from commkit.guards import kind_of
 from commkit.kernels import plans, tilings
 from commkit.kernels.kernel import WARP, Kernel, Tiling
 from commkit.memory.heap import Heap, heap_holding
@@ -126,9 +127,14 @@ class MoeDispatch(moe_base.MoeOp):
         given = [getattr(args[7], name) for name in _names(*args[2:5])[:-2]]
         return None if any(x is None or x.requires_grad for x in given) else heap_holding(*given)
 
-    def key(self, *args: object) -> Hashable:
-        given = tuple(_given(args[7]).values())
-        return signature(args[:5]), args[5:7], signature(given), self.heap(*args)
+    def key(self, *args: Any) -> Hashable:
+        """A route takes any number of tokens up to `max_tokens`."""
+        inputs, (most,), given = args[:4], args[6], tuple(_given(args[7]).values())
+        kind = kind_of([x for x in inputs if x is not None])
+        kind = (
+            (kind, *map(type, inputs)) if kind and args[0].shape[0] <= most else signature(inputs)
+        )
+        return kind, signature(args[4]), args[5:7], signature(given), self.heap(*args)
 
     def in_group(self, call: Call, group: Group, *args: object) -> Call:
         return direct.if_ours(call, group, self.heap(*args))
@@ -174,9 +180,13 @@ class MoeDispatch(moe_base.MoeOp):
         )
 
     def wrap(self, described: Described, run: Runner, *_: object) -> Function:
-        layouts, device = described.results, described.device
-        by_rows = {name: each._replace(column_major=False) for name, each in layouts.items()}
-        outputs = Outputs(by_rows, device)
+        call, device, layouts = described
+        by_rows = {
+            name: Layout(each.shape, each.dtype)
+            for name, each in layouts.items()
+            if name != "_sent"
+        }
+        outputs, allocate = Outputs(by_rows, device), allocate_on(device)
         by_columns = Outputs({n: each for n, each in layouts.items() if each.column_major}, device)
 
         def dispatch(x: Tensor, ids: Tensor, *rest: Any) -> dict[str, Tensor]:
@@ -187,6 +197,7 @@ class MoeDispatch(moe_base.MoeOp):
                 if each is not None and any(overlap(each, y) for y in given.values()):
                     inputs[index] = each.clone()
             targets = outputs.targets(given, ())
+            targets["_sent"] = allocate((x.shape[0], call.ranks), (call.ranks, 1), torch.uint8)
             routes = targets["_received"], targets["_sent"]
             run(inputs, [targets.get(name) for name in _PARTS], *routes, quant and _by_rows(quant))
             return filled(by_columns.new() | given, targets)

@@ -27,7 +27,7 @@ from commkit.dense import allocate_on, dense
 from commkit.dispatch.eager import MAX_SIZES, Bind
 from commkit.errors import UnsupportedError
 from commkit.group.group import Group
-from commkit.guards import Guards, can_guard
+from commkit.guards import kind_of
 from commkit.kernels import plans, tilings
 from commkit.kernels.kernel import Kernel
 from commkit.ops import plain
@@ -50,24 +50,14 @@ def _given(out: object, count: int) -> Given:
     return {f"{index}": x for index, x in enumerate(out)}
 
 
-@lru_cache(64)
-def _guards(*types: type) -> Guards | None:
-    return Guards(len(types)) if types and can_guard(types) else None
-
-
-def _kind(tensors: Tensors, out: object) -> Hashable | None:
-    """Of the usual call, whose route takes any rows."""
-    guards = _guards(*map(type, tensors))
-    return guards.kind_of(tensors) if guards and out is None else None
-
-
 class TupleGather(RowsOp):
     """The call's rows are bytes, and its widths those of the tensors."""
 
     adds, takes_uneven_rows, provided = False, True, False
 
     def key(self, tensors: Tensors, counts: Shape, out: object) -> Hashable:
-        return _kind(tensors, out) or (*map(_form, tensors), counts, signature(out))
+        kind = out is None and kind_of(tensors)
+        return kind or (*map(_form, tensors), counts, signature(out))
 
     def describe(self, place: Place, tensors: Tensors, counts: Shape, out: object) -> Described:
         check_counts(counts, place.size)
@@ -92,7 +82,7 @@ class TupleGather(RowsOp):
         counts: Shape,
         out: object,
     ) -> Function:
-        if not _kind(tensors, out):
+        if out is not None or not kind_of(tensors):
             return super().route(described, bind, place, tensors, counts, out)
         call, allocate = described.call, allocate_on(described.device)
         parts = [(each.shape[1:], each.strides, each.dtype) for each in described.results.values()]
