@@ -141,10 +141,8 @@ class FlashInferBackend(BuiltIn):
         from flashinfer import comm
 
         # Graphs hold a workspace's addresses, so a larger call gets another and none is replaced.
-        elements, patterns = (
-            max(1 << 20, 1 << (call.numel - 1).bit_length()),
-            comm.AllReduceFusionPattern,
-        )
+        elements = max(1 << 20, 1 << (call.numel - 1).bit_length())
+        patterns = comm.AllReduceFusionPattern
         key = (self.name, elements, call.dtype.itemsize)
         workspace = group.resource(key, lambda: _Workspace(group, elements, call.dtype)).theirs
         options = {"use_oneshot": algorithm == "one_shot", "fp32_acc": True}

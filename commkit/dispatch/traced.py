@@ -116,10 +116,8 @@ def _arguments(
 
 def _run(after: Tensor | None, *node: Any) -> list[Tensor]:
     op, name, rank, size, backend = node[4:]
-    group, backend = (
-        cast(GroupLike, _named(name)),
-        _named(backend) if backend[0] == "#" else backend,
-    )
+    group = cast(GroupLike, _named(name))
+    backend = _named(backend) if backend[0] == "#" else backend
     if (place := identify(group).place) != (rank, size):
         raise CommError(
             f"this graph was made for rank {rank} of {size}, and runs on rank {place.rank} of "

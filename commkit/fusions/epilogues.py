@@ -213,12 +213,8 @@ class DualRmsNorm(Epilogue):
         args.output, args.norm = address(out.gathered), address(out.norm)
         args.norm_2, args.weight_bias = address(out.norm_2), p.weight_bias
         args.width, args.width_2 = q, kv = call.widths
-        args.inverse_width, args.inverse_width_2, args.eps, args.eps_2 = (
-            1 / q,
-            1 / kv,
-            p.eps,
-            p.eps_2,
-        )
+        args.inverse_width, args.inverse_width_2 = 1 / q, 1 / kv
+        args.eps, args.eps_2 = p.eps, p.eps_2
 
     def in_torch(self, x: Tensor, params: FusionParams, out: FusedOutput) -> Tensor:
         (q, kv), bias = self.widths(params, x.shape[1]), params.weight_bias

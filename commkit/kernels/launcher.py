@@ -40,11 +40,9 @@ class _Grid:
             size.x, size.y, size.z = tiling.cluster, 1, 1
         self.config = config = driver.CUlaunchConfig()
         config.gridDimY = config.gridDimZ = config.blockDimY = config.blockDimZ = 1
-        config.blockDimX, config.attrs, config.numAttrs = (
-            tiling.threads,
-            attributes,
-            len(attributes),
-        )
+        config.blockDimX = tiling.threads
+        config.attrs = attributes
+        config.numAttrs = len(attributes)
         self.args: ctypes.Structure | None = None
         self.stream = 0
 

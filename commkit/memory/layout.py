@@ -57,10 +57,8 @@ def lay_out(nbytes: int, ranks: int) -> Layout:
         share * unit // (2 * slot + control_bytes)
         for share, slot in zip(_SHARES, _SLOT_BYTES, strict=True)
     ]
-    controls, mailboxes = (
-        HEADER_BYTES,
-        round_up(HEADER_BYTES + sum(channels) * control_bytes, _PAGE),
-    )
+    controls = HEADER_BYTES
+    mailboxes = round_up(HEADER_BYTES + sum(channels) * control_bytes, _PAGE)
     pools = []
     for count, slot in zip(channels, _SLOT_BYTES, strict=True):
         pools.append(Pool(count, slot, controls, mailboxes))

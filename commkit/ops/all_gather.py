@@ -204,11 +204,8 @@ class TokenAllGather(_Gather):
     ) -> tuple[Call, Shape]:
         check_counts(counts, place.size)
         plain.check_own_rows("tensor", shape, counts, place.rank)
-        rows = sum(counts)
-        return Call(self.name, dtype, place.size, rows, math.prod(shape[1:]), counts), (
-            rows,
-            *shape[1:],
-        )
+        rows, row = sum(counts), shape[1:]
+        return Call(self.name, dtype, place.size, rows, math.prod(row), counts), (rows, *row)
 
     def detail(self, place: Place, question: Question) -> Shape:
         return question.counts or (plain.rows_of("tensor", question.shape),) * place.size

@@ -59,10 +59,9 @@ class AllReduce(PlainOp):
         self, place: Place, shape: Shape, dtype: torch.dtype, detail: Detail
     ) -> tuple[Call, Shape]:
         check_reducible(dtype, detail[0])
-        matrix = math.prod(shape[:-1]), shape[-1] if shape else 1
-        return Call(
-            self.name, dtype, place.size, *matrix, reduce_op=detail[0], early_signal=detail[1]
-        ), shape
+        matrix, (name, early) = (math.prod(shape[:-1]), shape[-1] if shape else 1), detail
+        call = Call(self.name, dtype, place.size, *matrix, reduce_op=name, early_signal=early)
+        return call, shape
 
     def detail(self, place: Place, question: Question) -> Detail:
         return question.reduce_op, None

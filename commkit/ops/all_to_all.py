@@ -130,10 +130,8 @@ class AllToAll(plain.PlainOp):
     def setter(self, call: Call, kernel: Kernel, group: Group) -> Function:
         if not call.splits:
             return plain.set_plain
-        columns, sizes = (
-            self.extent(call, kernel)[0],
-            [n * call.dtype.itemsize for n in call.trades()[1]],
-        )
+        columns = self.extent(call, kernel)[0]
+        sizes = [n * call.dtype.itemsize for n in call.trades()[1]]
         edges, rows = ring_order(sizes, columns, group.rank), ceil_div(max(sizes), columns)
 
         def set_uneven(args: Structure, x: Tensor, out: Tensor) -> None:

@@ -111,10 +111,8 @@ class _WithResidual(ExemplifiedOp):
         kept = [replace(each, keep_reduced=True) for each in problem.params]
         reduced = getattr(reference, self.family)(problem.inputs, kept)[rank].reduced[own]
         norm_of = partial(reference.all_reduce_rms_norm, eps=p.eps, weight_bias=p.weight_bias)
-        inner, wanted = (
-            norm_of([reduced], cast(Tensor, p.inner_norm_weight)).norm.double(),
-            expected.residual,
-        )
+        inner = norm_of([reduced], cast(Tensor, p.inner_norm_weight)).norm.double()
+        wanted = expected.residual
         slack = torch.finfo(wanted.dtype).eps * (
             allowed_ulps(wanted.dtype) * inner.abs() + wanted.abs()
         )
@@ -142,11 +140,8 @@ class FusedAllReduce(_WithResidual):
     def kernel(self, largest: Call, protocol: str, target: plans.Target) -> Kernel:
         if not (largest.fusion and largest.fusion.sharded):
             return super().kernel(largest, protocol, target)
-        keeps, tiling, ranks = (
-            largest.fusion.keep_reduced,
-            shard_tiling(largest, target),
-            target.ranks,
-        )
+        keeps, ranks = largest.fusion.keep_reduced, target.ranks
+        tiling = shard_tiling(largest, target)
         own = Header("kernels/all_reduce_sharded", (("kKeepReduced", keeps),))
         boxes = plans.with_escape_masks((2 + keeps) * ranks * tiling.packets)
         return Kernel(

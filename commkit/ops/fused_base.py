@@ -284,9 +284,8 @@ class FusedOp(Op):
         return [getattr(out, name) for name in names]
 
     def summary(self, call: Call, x: object, rank: int, p: FusionParams, *_: object) -> str:
-        return f"{[call.rows, call.columns]}, {p.eps=}, {p.eps_2=}, {p.weight_bias=}".replace(
-            "p.", ""
-        )
+        numbers = f"eps={p.eps!r}, eps_2={p.eps_2!r}, weight_bias={p.weight_bias!r}"
+        return f"{[call.rows, call.columns]}, {numbers}"
 
     def traffic(self, call: Call) -> Traffic:
         return self.plain.traffic(call)

@@ -59,10 +59,8 @@ def draw_ids(problem: Problem) -> list[Tensor]:
     """A case's shape is (max_tokens, H), and its one width the top-k."""
     case = problem.case
     (top_k,), dtype = case.widths, torch.int64 if case.options.get("long_ids") else torch.int32
-    low, high = (
-        int(case.options.get("lowest", 0)),
-        int(case.options.get("highest", case.experts - 1)),
-    )
+    low = int(case.options.get("lowest", 0))
+    high = int(case.options.get("highest", case.experts - 1))
     return [problem.integers((count, top_k), low, high + 1, dtype) for count in problem.counts]
 
 

@@ -80,10 +80,8 @@ class QkNorm(Op):
             if described.call.wide_weights:
                 q_weight, k_weight = q_weight.float(), k_weight.float()
             q, k = q.detach() if q.requires_grad else q, k.detach() if k.requires_grad else k
-            dense_q, dense_k = (
-                q if has_dense_rows(q) else dense(q),
-                k if has_dense_rows(k) else dense(k),
-            )
+            dense_q = q if has_dense_rows(q) else dense(q)
+            dense_k = k if has_dense_rows(k) else dense(k)
             run(dense_q, dense_k, dense(q_weight), dense(k_weight), eps)
             if dense_q is not q:
                 q.copy_(dense_q)

@@ -19,10 +19,8 @@ _ORDERS = {"MIN": torch.minimum, "MAX": torch.maximum}
 
 def all_reduce(inputs: Sequence[Tensor], op: ReduceOp.RedOpType = ReduceOp.SUM) -> Tensor:
     dtype, combine = inputs[0].dtype, (_BITWISE | _ARITHMETIC | _ORDERS)[op.name]
-    terms, is_whole = (
-        [x.detach() for x in inputs],
-        not (dtype.is_floating_point or dtype.is_complex),
-    )
+    terms = [x.detach() for x in inputs]
+    is_whole = not (dtype.is_floating_point or dtype.is_complex)
     if dtype in (torch.uint16, torch.uint32, torch.uint64):  # torch has no arithmetic on these
         shift = -(2**63) if op.name in _ORDERS else 0
         wide = [(x.view(torch.int64) if x.itemsize == 8 else x.long()) + shift for x in terms]

@@ -1,0 +1,255 @@
+"""A route takes any number of tokens, and still checks each."""
+
+from dataclasses import replace
+from unittest import mock
+
+import numpy as np
+import pytest
+import torch
+from helpers import configured, rank
+
+import commkit
+from commkit import reference
+from commkit.call import OPS
+from commkit.guards import Guards
+from commkit.ops.fused_base import FusedOp
+from commkit.ops.moe_dispatch import MoeDispatch
+from commkit.ops.plain import PlainOp
+from commkit.ops.tuple_gather import TupleGather
+
+
+def norms_of_many_sizes(quant, into):
+    generator = torch.Generator().manual_seed(0)
+    weight = torch.randn(128, generator=generator).bfloat16()
+    op = type(OPS["all_reduce_rms_norm"])
+    with configured(), mock.patch.object(op, "describe", autospec=True) as spy:
+        spy.side_effect = FusedOp.describe
+        for rows in (1, 5, 2, 130, 5):
+            *inputs, residual = torch.randn(3, rows, 128, generator=generator).bfloat16()
+            wanted = reference.all_reduce_rms_norm(inputs, weight, residual, quant=quant)
+            out = commkit.FusedOutput(residual=residual) if into else None
+            got = commkit.all_reduce_rms_norm(
+                inputs[rank()], weight, residual, quant=quant, out=out
+            )
+            assert (got.residual is residual) == into
+            assert torch.equal(got.residual, wanted.residual) and torch.equal(got.norm, wanted.norm)
+            assert quant is None or torch.equal(got.scale, wanted.scale)
+    return spy.call_count
+
+
+@pytest.mark.parametrize("into", [False, True])
+@pytest.mark.parametrize("quant", [None, commkit.MXFP8(commkit.ScaleLayout.SWIZZLED_128x4)])
+def test_a_norm_is_checked_once_for_all_token_counts(cpu, quant, into):
+    assert cpu(2).run(norms_of_many_sizes, quant, into) == [1, 1]
+
+
+def norms_unlike_the_first():
+    x, weight = torch.arange(64.0).view(4, 16), torch.ones(16)
+    norm = commkit.all_reduce_rms_norm
+    norm(x[:1], weight, x[:1]), norm(x[:1], weight, x[:1], out=commkit.FusedOutput(x[:1].clone()))
+    for name, arguments in {
+        "residual must have shape": (x, weight, x[:1]),
+        "residual must have dtype": (x, weight, x.half()),
+        "norm_weight must have shape": (x, weight[:8], x),
+        "residual must be on cpu": (x, weight, x.to("meta")),
+    }.items():
+        with pytest.raises(ValueError, match=name):
+            norm(*arguments)
+    with pytest.raises(ValueError, match=r"out\.norm must have shape"):
+        norm(x, weight, x, out=commkit.FusedOutput(x[:1].clone()))
+    with pytest.raises(ValueError, match="eps must be finite and not negative"):
+        norm(x, weight, x, eps=-1e-6)
+    same_values = (
+        x.repeat(1, 2)[:, :16],
+        torch.cat([weight[:1], x.flatten()])[1:].view(4, 16),
+        torch._neg_view(-x),
+    )
+    for residual in same_values:
+        assert not OPS["all_reduce_rms_norm"].kinds.of(
+            x, commkit.FusionParams(1, residual=residual, norm_weight=weight), None, False
+        )
+        assert torch.equal(norm(x, weight, residual).residual, 3 * x)
+
+
+def test_a_norm_that_differs_in_more_than_its_rows_is_checked(cpu):
+    cpu(2).run(norms_unlike_the_first)
+
+
+def norms_of_other_dimensions():
+    generator, quant = torch.Generator().manual_seed(0), commkit.FP8PerToken()
+    weight = torch.randn(8, generator=generator)
+    for shape in ((2, 3, 8), (5, 3, 8), (5, 4, 8), (8,)):
+        inputs = torch.randn(2, *shape, generator=generator).unbind()
+        wanted = reference.all_reduce_rms_norm(inputs, weight, quant=quant)
+        got = commkit.all_reduce_rms_norm(inputs[rank()], weight, quant=quant)
+        assert torch.equal(got.norm, wanted.norm) and torch.equal(got.scale, wanted.scale)
+    with pytest.raises(ValueError, match="norm_weight must have shape"):
+        commkit.all_reduce_rms_norm(torch.ones(16), weight, quant=quant)
+
+
+def test_only_a_leading_dimension_counts_a_norms_rows(cpu):
+    cpu(2).run(norms_of_other_dimensions)
+
+
+def test_a_tensor_that_fails_its_own_guard_has_no_kind():
+    guards, row = Guards(1), torch.ones(2, 32)[:1, :16]
+    assert row.is_contiguous() and guards.kind_of([row]) is None
+    assert guards.kind_of([torch.ones(1, 16)]) is guards.kind_of([torch.ones(9, 16)]) is not None
+
+
+def token_ops_of_many_sizes():
+    generator = torch.Generator().manual_seed(0)
+    with (
+        configured(),
+        mock.patch.object(PlainOp, "describe", autospec=True, side_effect=PlainOp.describe) as one,
+        mock.patch.object(
+            TupleGather, "describe", autospec=True, side_effect=TupleGather.describe
+        ) as several,
+    ):
+        for counts in ([1, 2], [40, 3], [0, 7], [2, 1], [0, 0], [40, 3]):
+            inputs = torch.randn(2, sum(counts), 8, generator=generator)
+            x, total = inputs[rank()].clone(), reference.all_reduce(inputs.unbind())
+            own = inputs[0].split(counts)[rank()].clone()
+            assert torch.equal(commkit.all_reduce(x), total)
+            assert torch.equal(commkit.all_reduce(x, out=torch.empty_like(x)), total)
+            assert torch.equal(commkit.all_gather(x), torch.cat(inputs.unbind(), -1))
+            scattered = commkit.token_reduce_scatter(x, None, counts)
+            assert torch.equal(scattered, total.split(counts)[rank()])
+            assert torch.equal(commkit.token_all_gather(own, None, counts), inputs[0])
+            rows, signs = commkit.token_all_gather((own, own[:, 0] > 0), None, counts)
+            assert torch.equal(rows, inputs[0]) and torch.equal(signs, inputs[0, :, 0] > 0)
+    return one.call_count, several.call_count
+
+
+def test_token_ops_are_described_once_for_all_token_counts(cpu):
+    assert cpu(2).run(token_ops_of_many_sizes) == [(5, 1)] * 2
+
+
+def split_fusions_of_many_sizes(quant):
+    generator, ops = torch.Generator().manual_seed(0), commkit.FusionOp
+    weight = torch.randn(16, generator=generator)
+    base = commkit.FusionParams(ops.RESIDUAL_RMS_NORM, norm_weight=weight, quant=quant)
+    dual = {"norm_weight": weight[:8], "norm_weight_2": weight[:4]}
+    spy = mock.patch.object(FusedOp, "describe", autospec=True, side_effect=FusedOp.describe)
+    with configured(), spy as describe:
+        for counts in ([2, 1], [1, 2], [0, 9], [30, 3], [2, 1]):
+            *inputs, residual = torch.randn(3, sum(counts), 16, generator=generator)
+            own = [
+                replace(base, residual=r, scattered_num_tokens=counts)
+                for r in residual.split(counts)
+            ]
+            gather = replace(
+                base, fusion_op=ops.AG_DUAL_RMS_NORM, **dual, scattered_num_tokens=counts
+            )
+            for name, tensors, params in (
+                (
+                    "fused_all_reduce",
+                    inputs,
+                    [replace(p, residual_reduce_scattered=True) for p in own],
+                ),
+                (
+                    "fused_reduce_scatter",
+                    inputs,
+                    [replace(p, fusion_op=ops.RS_RESIDUAL_RMS_NORM) for p in own],
+                ),
+                (
+                    "fused_all_gather",
+                    inputs[0].split(counts),
+                    [replace(gather, total_num_tokens=np.int64(sum(counts)))] * 2,
+                ),
+            ):
+                wanted = getattr(reference, name)(tensors, params)[rank()]
+                got = getattr(commkit, name)(
+                    tensors[rank()], rank(), None, fusion_params=params[rank()]
+                )
+                torch.testing.assert_close(vars(got), vars(wanted), rtol=0, atol=0)
+    return describe.call_count
+
+
+@pytest.mark.parametrize("quant", [None, commkit.FP8PerToken()])
+def test_split_fusions_are_described_once_for_all_count_lists(cpu, quant):
+    assert cpu(2).run(split_fusions_of_many_sizes, quant) == [3, 3]
+
+
+def bad_rows_after_good_ones():
+    x, ops = torch.ones(4, 8), commkit.FusionOp
+
+    def scatter(residual=x[:2], counts=(2, 2), total=0):
+        sizes = {"scattered_num_tokens": counts, "total_num_tokens": total}
+        params = commkit.FusionParams(
+            ops.RS_RESIDUAL_RMS_NORM, residual=residual, norm_weight=x[0], **sizes
+        )
+        commkit.fused_reduce_scatter(x, rank(), None, None, params)
+
+    def gather(total):
+        weights = {"norm_weight": x[0, :4], "norm_weight_2": x[0, :4]}
+        params = commkit.FusionParams(ops.AG_DUAL_RMS_NORM, **weights, total_num_tokens=total)
+        commkit.fused_all_gather(x, rank(), None, fusion_params=params)
+
+    def qk(rows):
+        commkit.fused_parallel_qknorm(x.clone(), x[:rows].clone(), x[0], x[0])
+
+    scatter(), gather(8), qk(4)
+    for message, call in (
+        (r"residual must have shape \[2, 8\]", lambda: scatter(x[:3])),
+        ("sum of scattered_num_tokens is 5", lambda: scatter(counts=(2, 3))),
+        ("total_num_tokens is 6", lambda: scatter(total=6)),
+        ("total_num_tokens=6 gives rank", lambda: gather(6)),
+        ("total_num_tokens=-8 gives rank", lambda: gather(-8)),
+        (r"k must have shape \[4, K\]", lambda: qk(3)),
+    ):
+        with pytest.raises(ValueError, match=message):
+            call()
+
+
+def test_a_fusions_new_rows_are_checked_before_anything_is_sent(cpu):
+    cpu(2).run(bad_rows_after_good_ones)
+
+
+def dispatches_of_many_sizes():
+    generator, sizes = torch.Generator().manual_seed(0), {"num_experts": 4, "max_tokens": 6}
+    spy = mock.patch.object(
+        MoeDispatch, "describe", autospec=True, side_effect=MoeDispatch.describe
+    )
+    with configured(), spy as describe:
+        for counts in ([2, 1], [6, 0], [0, 5], [2, 1]):
+            x = torch.randn(sum(counts), 8, generator=generator).split(counts)[rank()].clone()
+            ids = torch.tensor([[0, 3]]).repeat(len(x), 1)  # an expert of each rank
+            got = commkit.moe_dispatch(x, ids, **sizes)
+            assert torch.equal(commkit.moe_combine(got.tensor, got), 2 * x)
+        assert describe.call_count == 1
+        x, ids = torch.ones(7, 8), torch.zeros(7, 2, dtype=torch.int64)
+        with pytest.raises(ValueError, match="max_tokens is 6, but tensor has 7 rows"):
+            commkit.moe_dispatch(x, ids, **sizes)
+        with pytest.raises(ValueError, match=r"expert_ids must have shape \[3, K\]"):
+            commkit.moe_dispatch(x[:3], ids[:2], **sizes)
+        with pytest.raises(ValueError, match="tensor must be a tensor"):
+            commkit.moe_dispatch(None, x[:2], ids[:2], **sizes)
+
+
+def test_a_dispatch_is_described_once_for_all_token_counts(cpu):
+    cpu(2).run(dispatches_of_many_sizes)
+
+
+def bad_sizes_after_good_ones():
+    x, gather, scatter = torch.ones(4, 8), commkit.token_all_gather, commkit.token_reduce_scatter
+    nested = torch.nested.nested_tensor([x, x[:1]], layout=torch.jagged)
+    scatter(x, None, [2, 2]), gather((x, x), None, [4, 4])
+    commkit.all_reduce(x), commkit.all_reduce(x, out=x.clone())
+    for message, call in (
+        ("sum of scattered_num_tokens is 5", lambda: scatter(x, None, [2, 3])),
+        ("none negative", lambda: scatter(x, None, [5, -1])),
+        ("must have 2 entries", lambda: gather((x, x), None, [4, 4, 4])),
+        (r"tensor\[0\] has 4 rows", lambda: gather((x, x), None, [3, 3])),
+        (r"tensor\[1\] has 3 rows", lambda: gather((x, x[:3]), None, [4, 4])),
+        (r"out must have shape \[4, 8\]", lambda: commkit.all_reduce(x, out=x[:3].clone())),
+        ("must be dense, not nested", lambda: commkit.all_reduce(nested)),
+        ("must be dense, not torch.sparse_coo", lambda: commkit.all_reduce(x.to_sparse())),
+    ):
+        with pytest.raises(ValueError, match=message):
+            call()
+    assert torch.equal(commkit.all_reduce(x), 2 * x)
+
+
+def test_a_new_size_is_checked_before_anything_is_sent(cpu):
+    cpu(2).run(bad_sizes_after_good_ones)
