@@ -27,22 +27,23 @@ from commkit.kernels.launcher import launcher_of
 from commkit.kernels.plans import Plan
 from commkit.testing import Ranks
 
-HIDDEN = 7168
+HIDDEN, MAX_TOKENS = 7168, 512
+BURST = 200  # calls, too few to fill the launch queue
 COPIES, ROUNDS = 12, 7
 NORM, SCATTER, GATHER = map(commkit.FusionParams, list(commkit.FusionOp)[1:])
 
 
 def host_us(*calls: Callable[[], object]) -> list[float]:
-    """In turns, and in bursts short enough that the launch queue never fills."""
+    """In turns, and in bursts."""
     samples: list[list[float]] = [[] for _ in calls]
     for _ in range(30):
         for call, times in zip(calls, samples, strict=True):
             torch.cuda.synchronize()
             dist.barrier()
             start = time.perf_counter()
-            for _ in range(200):
+            for _ in range(BURST):
                 call()
-            times.append((time.perf_counter() - start) / 200 * 1e6)
+            times.append((time.perf_counter() - start) / BURST * 1e6)
     return [statistics.median(times) for times in samples]
 
 
@@ -80,8 +81,9 @@ def calls_on(x: Tensor, ids: Tensor, group: Group) -> dict[str, Callable[[], obj
     weights = {"norm_weight": weight[:1536], "norm_weight_2": weight[:512]}
     gather = replace(GATHER, **weights, scattered_num_tokens=counts)
     fused = partial(commkit.fused_all_reduce, x, rank, None, None)
-    experts = {"num_experts": 256, "max_tokens": 300}
+    experts = {"num_experts": 256, "max_tokens": MAX_TOKENS}
     return {
+        "torch.neg": partial(torch.neg, x),
         "all_reduce": partial(commkit.all_reduce, x),
         "token_reduce_scatter": partial(commkit.token_reduce_scatter, x, None, counts),
         "token_all_gather": partial(commkit.token_all_gather, own, None, counts),
@@ -97,22 +99,30 @@ def calls_on(x: Tensor, ids: Tensor, group: Group) -> dict[str, Callable[[], obj
     }
 
 
-def unseen_us(group: Group) -> str:
-    """Single calls of 200 sizes after `prepare`: the median of a first pass and of a second."""
-    commkit.prepare(max_tokens=512, hidden_size=HIDDEN, dtype=torch.bfloat16)
-    rows = torch.randn(512, HIDDEN, dtype=torch.bfloat16, device="cuda")
-    ids = torch.zeros(512, 8, dtype=torch.int32, device="cuda")
+def single_us(calls: list[tuple[str, Callable[[], object]]]) -> dict[str, float]:
+    """The median of each name's calls, timed one by one."""
     samples = defaultdict[str, list[float]](list)
-    for tokens in [*range(100, 300)] * 2:
-        torch.cuda.synchronize()  # or the launch queue could fill
-        for name, call in calls_on(rows[:tokens], ids, group).items():
-            start = time.perf_counter()
-            call()
-            samples[name].append((time.perf_counter() - start) * 1e6)
-    return ", ".join(
-        f"{name} {statistics.median(us[:200]):.1f} / {statistics.median(us[200:]):.1f} us"
-        for name, us in samples.items()
-    )
+    for index, (name, call) in enumerate(calls):
+        if not index % BURST:
+            torch.cuda.synchronize()
+        start = time.perf_counter()
+        call()
+        samples[name].append((time.perf_counter() - start) * 1e6)
+    return {name: statistics.median(us) for name, us in samples.items()}
+
+
+def unseen_us(group: Group) -> str:
+    """200 new sizes and then the same again: for one op at a time, and for all in turn."""
+    commkit.prepare(max_tokens=MAX_TOKENS, hidden_size=HIDDEN, dtype=torch.bfloat16)
+    rows = torch.randn(MAX_TOKENS, HIDDEN, dtype=torch.bfloat16, device="cuda")
+    ids = torch.zeros(MAX_TOKENS, 8, dtype=torch.int32, device="cuda")
+    first, *sizes = [calls_on(rows[:tokens], ids, group) for tokens in range(99, 500)]
+    single_us(list(first.items()))  # loads their kernels
+    alone = [(name, calls[name]) for name in first for calls in sizes[::2]]
+    in_turn = [each for calls in sizes[1::2] for each in calls.items()]
+    columns = [single_us(calls) for calls in (alone, alone, in_turn, in_turn)]
+    lines = [f"    {name:22}" + "".join(f"{us[name]:7.1f}" for us in columns) for name in first]
+    return "\n".join(["new and again, alone and in turn, in us:", *lines])
 
 
 def through_torch() -> str:
@@ -152,7 +162,7 @@ def measure() -> list[str]:
     return [
         hardware(),
         "  host time: " + ", ".join(f"{name} {us:.1f} us" for name, us in host),
-        f"  with a size that is new / seen once: {unseen_us(group)}",
+        f"  host time of a size, {unseen_us(group)}",
         f"  one token: {deadline}",
         f"  compiling that kernel: {seconds:.2f} s",
         f"  memory floor, every rank copying 2048 tokens: {copy_us:.1f} us",
