@@ -97,6 +97,16 @@ def test_a_tensor_that_fails_its_own_guard_has_no_kind():
     assert guards.kind_of([torch.ones(1, 16)]) is guards.kind_of([torch.ones(9, 16)]) is not None
 
 
+@pytest.mark.filterwarnings("ignore:.*(Sparse CSR|nested tensors)")
+@pytest.mark.parametrize("rows", [0, 2])
+def test_no_guard_sees_a_tensor_that_would_end_the_process(rows):
+    guards, x = Guards(1), torch.ones(rows, 8)
+    assert guards.kind_of([x]) and guards.kind_of([torch.nested.nested_tensor([x])]) is None
+    for sparse in (x.to_sparse(), x.to_sparse_csr()):
+        with pytest.raises(RuntimeError, match="data pointer"):
+            guards.kind_of([sparse])
+
+
 def token_ops_of_many_sizes():
     generator = torch.Generator().manual_seed(0)
     with (

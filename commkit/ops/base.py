@@ -89,7 +89,7 @@ class Op(ABC):
 
     # The way of a call. Each op has its own `args`, so these five are typed by their results.
 
-    key: Callable[..., Hashable]  # (*args): all that `describe` and `wrap` look at, and no tensor
+    key: Callable[..., Hashable]  # (*args): all that a route takes for granted, and no tensor
     describe: Callable[..., Described]  # (place, *args): every check. It sends nothing.
     wrap: Callable[..., Function]  # (described, runner, rank, *args): from `args` to the result
     summary: Callable[..., str]  # (call, *args): what COMMKIT_CHECK compares beside the call
@@ -98,7 +98,7 @@ class Op(ABC):
     def route(self, described: Described, bind: Bind, place: Place, *args: object) -> Function:
         """For all calls with the key of `args`.
 
-        An op whose key leaves sizes out has its own, which checks and binds each size as it comes.
+        An op whose key leaves sizes out overrides this, and checks and binds each size as it comes.
         """
         run = bind(described.call, (x.shape for x in args if isinstance(x, Tensor)))
         return self.wrap(described, run, place.rank, *args)

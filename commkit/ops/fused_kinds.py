@@ -41,9 +41,7 @@ class Kinds:
         places = {self._names[i]: i for i, each in enumerate(types) if issubclass(each, Tensor)}
         if not can_guard(types[i] for i in places.values()):
             return None
-        constants = [
-            i for i, name in enumerate(self._names[: len(types)]) if name not in (*places, *_SIZES)
-        ]
+        constants = [i for i in range(len(types)) if self._names[i] not in (*places, *_SIZES)]
         with_rows = [places.pop(name) for name in _WITH_ROWS if name in places]
         if 0 not in with_rows or not places or not set(places) <= set(WEIGHTS):
             return None
