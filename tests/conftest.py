@@ -43,7 +43,11 @@ def cpu(pools):
 
 @pytest.fixture
 def gpu(pools):
-    return _reused(pools, "cuda")
+    """Idle ranks give their cached memory back, or the pools together would fill the GPU."""
+    yield _reused(pools, "cuda")
+    for ranks in pools.values():
+        if ranks.device == "cuda" and ranks._pipes:
+            ranks.run(torch.cuda.empty_cache)
 
 
 @pytest.fixture(params=["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
