@@ -1,6 +1,7 @@
 """The faults that are about the GPU. The simulator and the CPU tests have the rest."""
 
 import contextlib
+import gc
 import itertools
 import logging
 import os
@@ -334,6 +335,7 @@ def resume_runs_out_of_memory():
 def nothing_stays_in_the_callers_pool():
     with configured():
         x, pool = full(1), torch.cuda.MemPool()
+        gc.collect()  # the errors of earlier tests hold tensors until then
         before = torch.cuda.memory_allocated()
         with torch.cuda.use_mem_pool(pool):
             for backend in OURS:
