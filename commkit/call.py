@@ -119,7 +119,7 @@ class Call(NamedTuple):
         return [n * self.columns for n in sent], [n * self.columns for n in received]
 
     def resized(self, rows: int, counts: tuple[int, ...] = ()) -> "Call":
-        """As `_replace`, in a third of its time."""
+        """As `_replace`, but faster: it runs for each new size."""
         return tuple.__new__(Call, (*self[:3], rows, self.columns, counts, *self[6:]))
 
     def part(self, op: str, **changes: object) -> "Call":
@@ -177,11 +177,11 @@ def class_key(call: Call) -> tuple[int, int, bool, Hashable]:
     owners, ragged = 1, False
     if counts:
         rows, length = length, max(counts)
-        owners = min(ranks, 1 << ((rows - 1) // (length or 1)).bit_length())
+        owners = min(ranks, 1 << (ceil_div(rows, length or 1) - 1).bit_length())
     if not OPS[op].needs_rows:
         row_bytes, columns = columns * dtype.itemsize, 0
         ragged = bool(run or row_bytes % PACKET_BYTES) and call.is_ragged
-        length = -(-length * row_bytes // PACKET_BYTES)
+        length = ceil_div(length * row_bytes, PACKET_BYTES)
     fixed = op, dtype, ranks, columns, not counts, not run, not splits, *kind
     return _class_of(length), owners, ragged, fixed
 

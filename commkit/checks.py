@@ -40,12 +40,14 @@ def check_tensor(
     if dtypes and value.dtype not in dtypes:
         expected = " or ".join(str(dtype) for dtype in dtypes)
         raise ValueError(f"{name} must have dtype {expected}, not {value.dtype}")
-    if shape is not None and value.shape != shape:
+    if shape is not None:
         require_shape(name, value.shape, shape)
     return value
 
 
 def require_shape(name: str, given: Shape, shape: Sequence[int | str]) -> None:
+    if given == shape:
+        return
     sizes = zip(shape, given, strict=False)
     if len(shape) != len(given) or any(not isinstance(a, str) and a != b for a, b in sizes):
         expected = ", ".join(str(size) for size in shape)

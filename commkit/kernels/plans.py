@@ -105,11 +105,8 @@ class Plan:
         """Returns the blocks to launch."""
         kernel, (matrix, offset), most = self.kernel, self._matrix, self.most_blocks
         columns, sizes = OPS[call.op].extent(call, kernel)
-        rows = -(-max(sizes) // columns)
-        if kernel.shards == 1:
-            matrix.pack_into(args, offset, rows, columns, 0, sizes[0], 0)
-        else:
-            matrix.pack_into(args, offset, rows, columns, *ring_order(sizes, columns, args.rank))
+        rows = ceil_div(max(sizes), columns)
+        matrix.pack_into(args, offset, rows, columns, *ring_order(sizes, columns, args.rank))
         blocks = most if kernel.fixed_grid else blocks_for(rows, most) * kernel.tiling.cluster
         if self.hardware.signals_early if call.early_signal is None else call.early_signal:
             is_small = blocks * kernel.tiling.threads <= self.hardware.sms * _EARLY_THREADS_PER_SM
@@ -119,6 +116,8 @@ class Plan:
 
 def ring_order(sizes: Sequence[int], columns: int, rank: int) -> list[int]:
     """The fields of each Shard, starting with this rank's."""
+    if len(sizes) == 1:
+        return [0, sizes[0], 0]
     edges: list[int] = []
     end = 0
     for size in sizes:

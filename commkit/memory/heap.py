@@ -11,7 +11,7 @@ from commkit.group.group import Group, Resource, is_capturing
 from commkit.memory.vmm import VmmWindow
 
 _ALIGNMENT = 512
-heaps: list["Heap"] = []
+_heaps: list["Heap"] = []
 _unreferenced: list[tuple[VmmWindow, torch.device]] = []  # until no graph is being captured
 
 
@@ -36,7 +36,7 @@ class Heap(Resource):
         self._windows: list[VmmWindow] = []
         self._leases: list[_Lease] = []
         self._used = 0  # of the last window
-        heaps.append(self)
+        _heaps.append(self)
 
     def allocate(self, nbytes: int) -> torch.Tensor:
         """Collective."""
@@ -74,14 +74,14 @@ class Heap(Resource):
             raise
 
     def close(self) -> None:
-        heaps.remove(self)
+        _heaps.remove(self)
         self._windows.clear()
         self._leases.clear()
 
 
 def heap_holding(*tensors: torch.Tensor) -> Heap | None:
     """The one in which they all lie, if they are dense."""
-    for heap in heaps:
+    for heap in _heaps:
         if all(is_dense(x) and heap.locate(x.data_ptr()) for x in tensors):
             return heap
     return None

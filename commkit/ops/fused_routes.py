@@ -63,7 +63,7 @@ class RoutedOp(FusedOp):
             call = like.resized(rows, counts_of(rows, place.size, given))
             self.check_rows(call, place.rank, shape[0], total, given)
             own = call.counts[place.rank], call.columns
-            if residual is not None and residual != own:
+            if residual is not None:
                 require_shape("residual", residual, own)
             layouts = self.layouts(call, names, quant, (rows, call.columns), own)
             return wrapper.around(layouts, allocators(layouts, device), bind(call, (shape,)))

@@ -28,7 +28,7 @@ from commkit.dispatch.eager import MAX_SIZES, Bind
 from commkit.group.group import Group
 from commkit.kernels import plans, tilings
 from commkit.kernels.kernel import Kernel, Tiling
-from commkit.memory.heap import Heap, heaps
+from commkit.memory.heap import Heap
 from commkit.ops import direct
 from commkit.ops.base import Composition, Described, Function, Op, Question
 
@@ -79,7 +79,7 @@ class PlainOp(Op):
 
     def key(self, x: Tensor, detail: Hashable, out: Tensor | None) -> Hashable:
         given = out is None or (out.dtype, out.device, out.layout, out.is_nested)
-        return x.dtype, x.device, x.is_nested, given, self.heap(x, out) if heaps else None
+        return x.dtype, x.device, x.is_nested, given, self.heap(x, out)
 
     def in_group(self, call: Call, group: Group, x: Tensor, _: object, out: Tensor | None) -> Call:  # type: ignore[override]
         return direct.if_ours(call, group, self.heap(x, out))
@@ -110,7 +110,7 @@ class PlainOp(Op):
         @lru_cache(MAX_SIZES)
         def sized(shape: Shape, detail: object, given: Shape | None) -> _Sized:
             call, result = self.call(place, tuple(shape), dtype, detail)
-            if given is not None and given != result:
+            if given is not None:
                 require_shape(self._out_name, given, self.out_shape(result, shape, given))
             run = bind(call._replace(direct=True) if is_direct else call, (shape, given))
             in_place_at = None if given is None else self.in_place_at(call, place.rank)

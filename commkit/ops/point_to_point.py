@@ -7,14 +7,15 @@ import torch.distributed as dist
 from torch import Tensor
 
 from commkit import dispatch, reference
-from commkit.call import Call, Place, Runner, Shape
+from commkit.call import Call, Place, Shape
 from commkit.cases import Case, Problem
 from commkit.checks import check_tensor, whole_number
 from commkit.dense import dense
 from commkit.dispatch import BackendLike, GroupLike
+from commkit.dispatch.eager import Bind
 from commkit.fusions.params import FusionParams
 from commkit.group.membership import Membership
-from commkit.ops.base import Described, Function, Op, Question, Zeros
+from commkit.ops.base import Described, Function, Question, Zeros
 from commkit.ops.broadcast import BROADCAST, Broadcast
 
 
@@ -80,15 +81,16 @@ class _OnLink(Broadcast):
 
 
 class Send(_OnLink):
-    route = Op.route  # type: ignore[assignment]
-
     def key(self, x: Tensor, dst: Hashable, _: object) -> Hashable:
         return x.shape, x.dtype, x.device, dst
 
     def describe(self, place: Place, *args: object) -> Described:
         return super().describe(place, *args)._replace(results={})  # type: ignore[arg-type]
 
-    def wrap(self, described: Described, run: Runner, *_: object) -> Function:
+    def route(  # type: ignore[override]
+        self, described: Described, bind: Bind, place: Place, x: Tensor, *_: object
+    ) -> Function:
+        run = bind(described.call, (x.shape,))
         return lambda x, dst, _: run(x := dense(x), x)  # a root leaves its input alone
 
     def trace(self, traced: Function, place: Place, *args: object) -> None:  # type: ignore[override]

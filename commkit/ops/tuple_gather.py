@@ -19,6 +19,7 @@ from commkit.call import (
     Runner,
     Shape,
     ceil_div,
+    round_up,
     split_evenly,
 )
 from commkit.cases import Case, Problem, require_same_bits
@@ -142,10 +143,8 @@ class TupleGather(RowsOp):
         return Kernel(parts, torch.uint8, ranks, 1, tiling, boxes)
 
     def extent(self, call: Call, kernel: Kernel) -> tuple[int, list[int]]:
-        longest, tile, tiles = max(call.counts), kernel.row_elements, 0
-        for width in call.widths:
-            tiles += (longest * width + tile - 1) // tile
-        return tile, [tiles * tile]
+        longest, tile = max(call.counts), kernel.row_elements
+        return tile, [sum([round_up(longest * width, tile) for width in call.widths])]
 
     def setter(self, call: Call, kernel: Kernel, group: Group) -> Function:
         sizes = *call.widths, max(call.counts), *plans.ring_order(call.counts, 1, group.rank)
