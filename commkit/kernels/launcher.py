@@ -24,7 +24,7 @@ def why_no_kernels(group: Group) -> str | None:
 
 
 class _Grid:
-    """A launch configuration, and the arguments and the stream that it was last given."""
+    """A launch configuration, and the blocks and the stream that it was last given."""
 
     def __init__(self, tiling: Tiling, dependent: bool) -> None:
         driver, attributes = cuda.bindings(), []
@@ -43,8 +43,7 @@ class _Grid:
         config.blockDimX = tiling.threads
         config.attrs = attributes
         config.numAttrs = len(attributes)
-        self.args: ctypes.Structure | None = None
-        self.stream = 0
+        self.blocks = self.stream = 0
 
 
 def _binder(plan: Plan, group: Group, workspace: Workspace | None) -> Binder:
@@ -55,13 +54,13 @@ def _binder(plan: Plan, group: Group, workspace: Workspace | None) -> Binder:
     launch, config, device = cuda.bindings().cuLaunchKernelEx, grid.config, group.device.index
     current_device, current_stream = _torch.current_device, _torch.current_stream
     copy, setter = type(template).from_buffer_copy, OPS[plan.op].setter
-    parameters = ctypes.addressof(pointer := ctypes.c_void_p())
 
     def bind(call: Call) -> Runner:
         if function.handle is None:  # its load was put off, and may have failed
             loader.load(kernel, group)
         args = copy(template)
         blocks, fill = plan.set_sizes(args, call), setter(call, kernel, group)
+        pointer = ctypes.c_void_p(ctypes.addressof(args))
 
         def run(*operands: object) -> None:
             fill(args, *operands)
@@ -71,8 +70,9 @@ def _binder(plan: Plan, group: Group, workspace: Workspace | None) -> Binder:
                 if workspace.report.fault:
                     workspace.raise_fault()
                 args.launch_id = workspace.next_launch_id(stream)
-            if args is not grid.args:
-                grid.args, pointer.value, config.gridDimX = args, ctypes.addressof(args), blocks
+            if blocks != grid.blocks:
+                config.gridDimX = grid.blocks = blocks
+            parameters = ctypes.addressof(pointer)
             if current_device() != device or launch(config, function.handle, parameters, 0)[0]:
                 with cuda.context(group.device):  # this thread has another context, or none yet
                     cuda.call("cuLaunchKernelEx", config, function.handle, parameters, 0)
