@@ -10,7 +10,7 @@ from commkit import reference
 from commkit.call import Call, Header, Layout, Place, Runner, ceil_div, round_up
 from commkit.cases import Case, Problem, require_same_numbers
 from commkit.checks import MAX_HIDDEN, REAL_DTYPES, check_tensor, check_width
-from commkit.dense import dense
+from commkit.dense import allocate_on, dense
 from commkit.dispatch import BackendLike, run
 from commkit.experts import BAD_ID, Dispatched, routes_of
 from commkit.fusions.params import FusionParams
@@ -57,8 +57,9 @@ class MoeCombine(moe_base.MoeOp):
     adds = True
 
     def key(self, x: Tensor, received: Tensor, sent: Tensor, out: Tensor | None) -> Hashable:
-        routes = received.shape, sent.shape, sent.device
-        return signature(x), routes, out is None or signature(out), heap_holding(x)
+        """Without `out`, a route takes any number of tokens."""
+        given = out is None or (signature(out), sent.shape)
+        return signature(x), received.shape, sent.device, given, heap_holding(x)
 
     def in_group(self, call: Call, group: Group, x: Tensor, *_: object) -> Call:  # type: ignore[override]
         return direct.if_ours(call, group, heap_holding(x))
@@ -80,12 +81,16 @@ class MoeCombine(moe_base.MoeOp):
         )
 
     def wrap(self, described: Described, run: Runner, *_: object) -> Function:
-        outputs = Outputs(described.results, described.device)
+        (call, device, layouts), width = described, described.call.columns
+        outputs, allocate = Outputs(layouts, device), allocate_on(device)
 
         def combine(x: Tensor, received: Tensor, sent: Tensor, out: Tensor | None) -> Tensor:
-            x, given = dense(x), {"out": out}
-            targets = outputs.new() if out is None else outputs.targets(given, [x])
-            run(x, dense(received), dense(sent), targets["out"])
+            operands = dense(x), dense(received), dense(sent)
+            if out is None:
+                run(*operands, out := allocate((sent.shape[0], width), (width, 1), call.dtype))
+                return out
+            targets = outputs.targets(given := {"out": out}, operands[:1])
+            run(*operands, targets["out"])
             return filled(given, targets)["out"]
 
         return combine

@@ -196,7 +196,7 @@ class MoeDispatch(moe_base.MoeOp):
             for index, each in enumerate(inputs) if given else ():
                 if each is not None and any(overlap(each, y) for y in given.values()):
                     inputs[index] = each.clone()
-            targets = outputs.targets(given, ())
+            targets = outputs.targets(given, ()) if given else outputs.new()
             targets["_sent"] = allocate((x.shape[0], call.ranks), (call.ranks, 1), torch.uint8)
             routes = targets["_received"], targets["_sent"]
             run(inputs, [targets.get(name) for name in _PARTS], *routes, quant and _by_rows(quant))
