@@ -2,13 +2,13 @@
 
 import warnings
 from collections.abc import Callable
-from functools import cache, partial
+from functools import cache
 
 import torch
 from torch import Tensor
 
 from commkit import _torch
-from commkit.call import PACKET_BYTES, Layout, Shape
+from commkit.call import PACKET_BYTES, Shape
 from commkit.checks import check_tensor
 
 
@@ -78,11 +78,6 @@ def address(x: Tensor | None) -> int:
 def as_bytes(x: Tensor) -> Tensor:
     """Of a contiguous tensor, whose strides may be anything if it has one element or none."""
     return x.as_strided((x.numel(),), (1,)).view(torch.uint8)
-
-
-def allocator(layout: Layout, device: torch.device) -> Callable[[], Tensor]:
-    """Allocation is much of a small call's time, so all else is done ahead of it."""
-    return partial(allocate_on(device), layout.shape, layout.strides, layout.dtype)
 
 
 @cache

@@ -8,10 +8,9 @@ from torch import Tensor
 
 from commkit.call import Layout
 from commkit.checks import check_tensor
-from commkit.dense import allocator, is_dense, require_writable
+from commkit.dense import allocate_on, is_dense, require_writable
 
 Given = Mapping[str, Tensor | None]
-Allocators = dict[str, Callable[[], Tensor]]
 _nbytes = operator.attrgetter("nbytes")
 
 
@@ -52,16 +51,14 @@ def write_test(names: Sequence[str], written: int) -> Callable[[Sequence[Tensor]
     return test
 
 
-def allocators(layouts: Mapping[str, Layout], device: torch.device) -> Allocators:
-    return {name: allocator(layout, device) for name, layout in layouts.items()}
-
-
 class Outputs:
     def __init__(self, layouts: Mapping[str, Layout], device: torch.device) -> None:
-        self._layouts, self._new = layouts, allocators(layouts, device).items()
+        self._layouts, self._allocate = layouts, allocate_on(device)
+        # Allocation is much of a small call's time, so all else is done ahead of it.
+        self._new = [(name, (x.shape, x.strides, x.dtype)) for name, x in layouts.items()]
 
     def new(self) -> dict[str, Tensor]:
-        return {name: allocate() for name, allocate in self._new}
+        return {name: self._allocate(*form) for name, form in self._new}
 
     def targets(
         self, given: Given, inputs: Iterable[Tensor], in_place: Given | None = None
@@ -74,9 +71,9 @@ class Outputs:
         read = [(x, start := x.data_ptr(), start + x.nbytes) for x in inputs]
         targets: dict[str, Tensor] = {}
         written: list[tuple[str, int, int]] = []
-        for name, allocate in self._new:
+        for name, form in self._new:
             if (x := given.get(name)) is None:
-                targets[name] = allocate()
+                targets[name] = self._allocate(*form)
                 continue
             require_writable(name if name == "out" else f"out.{name}", x)
             layout = self._layouts[name]
@@ -94,5 +91,5 @@ class Outputs:
                 for source, low, high in read:
                     if low < end and start < high and not (source is twin and low == start):
                         fits = False
-            targets[name] = x if fits and not x.requires_grad else allocate()
+            targets[name] = x if fits and not x.requires_grad else self._allocate(*form)
         return targets

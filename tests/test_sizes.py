@@ -1,6 +1,7 @@
 """A route takes any number of tokens, and still checks each."""
 
 from dataclasses import replace
+from functools import partial
 from unittest import mock
 
 import numpy as np
@@ -11,11 +12,16 @@ from helpers import configured, rank
 import commkit
 from commkit import reference
 from commkit.call import OPS
+from commkit.cases import Case, Problem
 from commkit.guards import Guards
 from commkit.ops.fused_base import FusedOp
+from commkit.ops.moe_combine import MoeCombine
 from commkit.ops.moe_dispatch import MoeDispatch
 from commkit.ops.plain import PlainOp
 from commkit.ops.tuple_gather import TupleGather
+from commkit.records import map_tensors
+
+SWIZZLED = commkit.ScaleLayout.SWIZZLED_128x4
 
 
 def norms_of_many_sizes(quant, into):
@@ -38,7 +44,7 @@ def norms_of_many_sizes(quant, into):
 
 
 @pytest.mark.parametrize("into", [False, True])
-@pytest.mark.parametrize("quant", [None, commkit.MXFP8(commkit.ScaleLayout.SWIZZLED_128x4)])
+@pytest.mark.parametrize("quant", [None, commkit.MXFP8(SWIZZLED)])
 def test_a_norm_is_checked_once_for_all_token_counts(cpu, quant, into):
     assert cpu(2).run(norms_of_many_sizes, quant, into) == [1, 1]
 
@@ -59,15 +65,15 @@ def norms_unlike_the_first():
         norm(x, weight, x, out=commkit.FusedOutput(x[:1].clone()))
     with pytest.raises(ValueError, match="eps must be finite and not negative"):
         norm(x, weight, x, eps=-1e-6)
+    kind_of = OPS["all_reduce_rms_norm"].kinds.of
     same_values = (
         x.repeat(1, 2)[:, :16],
         torch.cat([weight[:1], x.flatten()])[1:].view(4, 16),
         torch._neg_view(-x),
     )
     for residual in same_values:
-        assert not OPS["all_reduce_rms_norm"].kinds.of(
-            x, commkit.FusionParams(1, residual=residual, norm_weight=weight), None, False
-        )
+        params = commkit.FusionParams(1, residual=residual, norm_weight=weight)
+        assert kind_of(x, params, None) != kind_of(x, replace(params, residual=x), None)
         assert torch.equal(norm(x, weight, residual).residual, 3 * x)
 
 
@@ -181,6 +187,78 @@ def test_split_fusions_are_described_once_for_all_count_lists(cpu, quant):
     assert cpu(2).run(split_fusions_of_many_sizes, quant) == [3, 3]
 
 
+def fusions_of_many_sizes(name, details, form, where):
+    """The token counts start at none, whose tensors are dense whatever their strides."""
+    problems = [Problem(Case(name, (n, 128), **details), 2, where) for n in (0, 3, 1, 130, 9, 3)]
+    spy = mock.patch.object(FusedOp, "describe", autospec=True, side_effect=FusedOp.describe)
+    with configured(), spy as describe:
+        commkit.all_reduce(torch.ones(8, device=where))  # a group in use keeps every route
+        for problem in problems:
+            x, params, out = problem.inputs[rank()], problem.params[rank()], None
+            if form == "strided":
+                x, params = strided(x), map_tensors(params, strided)
+            elif form == "out":
+                out = map_tensors(problem.expected(rank()), torch.empty_like)
+            got = getattr(commkit, name)(x, rank(), None, fusion_params=params, out=out)
+            problem.check(rank(), got)
+            assert out is None or got.norm is out.norm
+    return describe.call_count
+
+
+def strided(x):
+    return torch.stack([x, torch.zeros_like(x)], -1)[..., 0] if x.dim() > 1 else x
+
+
+FUSIONS = [
+    ("fused_all_reduce", {}),
+    ("fused_all_reduce", {"add_in": True, "quant": commkit.FP8PerGroup(32, column_major=True)}),
+    ("fused_all_reduce", {"bias": True, "quant": commkit.NVFP4(2.0, SWIZZLED)}),
+    ("fused_all_reduce", {"add_in": True, "options": {"residual_reduce_scattered": True}}),
+    ("fused_all_reduce", {"moe": commkit.MoeReduce}),
+    ("fused_reduce_scatter", {"moe": commkit.MoeFinalize}),
+    ("fused_all_gather", {"widths": (64, 32), "quant": commkit.FP8PerToken()}),
+]
+FORMS = "dense", "strided", "out"
+
+
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize(("name", "details"), FUSIONS)
+def test_every_form_of_a_fusion_takes_new_sizes(cpu, name, details, form):
+    # Tensors without elements or with one row may be a kind of their own.
+    assert max(cpu(2).run(fusions_of_many_sizes, name, details, form, "cpu")) <= 3
+
+
+def sharded_norms_with_either_add_in():
+    generator, weight = torch.Generator().manual_seed(0), torch.ones(8)
+    for rows, is_whole in ((4, False), (4, True), (7, True), (7, False)):
+        *inputs, add_in = torch.randn(3, rows, 8, generator=generator)
+        base = commkit.FusionParams(1, norm_weight=weight, residual_reduce_scattered=True)
+        params = [replace(base, add_in=own) for own in add_in.tensor_split(2)]
+        given = replace(base, add_in=add_in) if is_whole else params[rank()]
+        got = commkit.fused_all_reduce(inputs[rank()], rank(), None, None, given)
+        assert torch.equal(got.norm, reference.fused_all_reduce(inputs, params)[rank()].norm)
+
+
+def test_add_in_may_be_whole_or_a_ranks_own_from_call_to_call(cpu):
+    cpu(2).run(sharded_norms_with_either_add_in)
+
+
+def values_in_tensors():
+    x, rows = torch.ones(4, 8), []
+    params = commkit.FusionParams(commkit.FusionOp.RS_RESIDUAL_RMS_NORM, norm_weight=x[0])
+    scatter = partial(commkit.fused_reduce_scatter, x, rank(), None, None)
+    for counts in ([1, 3], [3, 1]):
+        rows.append(len(scatter(replace(params, scattered_num_tokens=torch.tensor(counts))).norm))
+    scatter(replace(params, fusion_op=torch.tensor(2)))
+    with pytest.raises(ValueError, match="takes fusion_op NONE or RS_RESIDUAL_RMS_NORM"):
+        scatter(replace(params, fusion_op=torch.tensor(3)))
+    return rows
+
+
+def test_a_fusion_reads_counts_from_a_tensor_at_every_call(cpu):
+    assert cpu(2).run(values_in_tensors) == [[1, 3], [3, 1]]
+
+
 def bad_rows_after_good_ones():
     x, ops = torch.ones(4, 8), commkit.FusionOp
 
@@ -199,13 +277,25 @@ def bad_rows_after_good_ones():
     def qk(rows):
         commkit.fused_parallel_qknorm(x.clone(), x[:rows].clone(), x[0], x[0])
 
-    scatter(), gather(8), qk(4)
+    def moe(tensor=x, add_in=x, scales=x[:2, :4], experts=x.repeat(2, 1, 1), out=x):  # noqa: B008
+        source = commkit.MoeReduce(experts.contiguous(), scales.contiguous())
+        params = commkit.FusionParams(1, norm_weight=x[0], add_in=add_in, moe=source)
+        commkit.fused_all_reduce(
+            tensor, rank(), None, None, params, out=commkit.FusedOutput(out.clone())
+        )
+
+    scatter(), gather(8), qk(4), moe()
     for message, call in (
         (r"residual must have shape \[2, 8\]", lambda: scatter(x[:3])),
         ("sum of scattered_num_tokens is 5", lambda: scatter(counts=(2, 3))),
         ("total_num_tokens is 6", lambda: scatter(total=6)),
         ("total_num_tokens=6 gives rank", lambda: gather(6)),
         ("total_num_tokens=-8 gives rank", lambda: gather(-8)),
+        (r"tensor must have shape \[4, 8\]", lambda: moe(tensor=x[:3])),
+        (r"add_in must have shape \[4, 8\]", lambda: moe(add_in=x[:3])),
+        (r"moe.scales must have shape \[2, 4\]", lambda: moe(scales=x[:2, :3])),
+        (r"tensor must have shape \[4, 4\]", lambda: moe(experts=torch.ones(2, 4, 4))),
+        (r"out.norm must have shape \[4, 8\]", lambda: moe(out=x[:3])),
         (r"k must have shape \[4, K\]", lambda: qk(3)),
     ):
         with pytest.raises(ValueError, match=message):
@@ -221,13 +311,16 @@ def dispatches_of_many_sizes():
     spy = mock.patch.object(
         MoeDispatch, "describe", autospec=True, side_effect=MoeDispatch.describe
     )
-    with configured(), spy as describe:
+    other = mock.patch.object(
+        MoeCombine, "describe", autospec=True, side_effect=MoeCombine.describe
+    )
+    with configured(), spy as describe, other as combines:
         for counts in ([2, 1], [6, 0], [0, 5], [2, 1]):
             x = torch.randn(sum(counts), 8, generator=generator).split(counts)[rank()].clone()
             ids = torch.tensor([[0, 3]]).repeat(len(x), 1)  # an expert of each rank
             got = commkit.moe_dispatch(x, ids, **sizes)
             assert torch.equal(commkit.moe_combine(got.tensor, got), 2 * x)
-        assert describe.call_count == 1
+        assert describe.call_count == combines.call_count == 1
         x, ids = torch.ones(7, 8), torch.zeros(7, 2, dtype=torch.int64)
         with pytest.raises(ValueError, match="max_tokens is 6, but tensor has 7 rows"):
             commkit.moe_dispatch(x, ids, **sizes)
@@ -237,7 +330,7 @@ def dispatches_of_many_sizes():
             commkit.moe_dispatch(None, x[:2], ids[:2], **sizes)
 
 
-def test_a_dispatch_is_described_once_for_all_token_counts(cpu):
+def test_dispatch_and_combine_are_described_once_for_all_token_counts(cpu):
     cpu(2).run(dispatches_of_many_sizes)
 
 

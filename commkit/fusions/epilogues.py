@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from commkit.call import Call, Shape
-from commkit.checks import check_number, check_tensor
+from commkit.checks import check_number, check_tensor, require_shape
 from commkit.dense import address
 from commkit.fusions.params import FusedOutput, FusionOp, FusionParams
 
@@ -40,7 +40,10 @@ class Epilogue(ABC):
         """Of a row's parts, where it has several. The first is the one that is quantised."""
         return ()
 
-    def check(self, params: FusionParams, like: Tensor, whole: Shape, own: Shape) -> None:  # noqa: B027
+    def check(self, params: FusionParams, like: Tensor) -> None:  # noqa: B027
+        """All but the shapes of tensors with rows. `like` has the rows' width, dtype and device."""
+
+    def check_rows(self, params: FusionParams, whole: Shape, own: Shape) -> None:  # noqa: B027
         """`whole` is the shape of all rows, and `own` of those that this rank finishes."""
 
     @abstractmethod
@@ -75,11 +78,6 @@ def _rms_norm(
     assert weight is not None
     norm = scale_rows(x, sum_of_squares(x) / x.shape[-1], weight, eps, bias)
     return norm if out is None else out.copy_(norm)
-
-
-def _check_like(params: FusionParams, name: str, shape: Shape, like: Tensor) -> None:
-    value = getattr(params, name)
-    check_tensor(name, value, shape=shape, dtypes=(like.dtype,), device=like.device)
 
 
 def check_weight(name: str, weight: object, shape: Shape, like: Tensor) -> None:
@@ -128,16 +126,21 @@ class ResidualRmsNorm(Epilogue):
     def variant(self, params: FusionParams) -> Epilogue:
         return _RESIDUAL_NORM if params.inner_norm_weight is None else _SANDWICH_NORM
 
-    def check(self, params: FusionParams, like: Tensor, whole: Shape, own: Shape) -> None:
-        check_weight("norm_weight", params.norm_weight, whole[-1:], like)
-        if params.residual is not None:
-            _check_like(params, "residual", own, like)
-        if params.add_in is not None:
-            shape = check_tensor("add_in", params.add_in).shape
-            rows = whole if params.residual_reduce_scattered and shape != own else own
-            _check_like(params, "add_in", whole[-1:] if len(shape) == 1 else rows, like)
+    def check(self, params: FusionParams, like: Tensor) -> None:
+        check_weight("norm_weight", params.norm_weight, like.shape[-1:], like)
+        for name in ("residual", "add_in"):
+            if (x := getattr(params, name)) is not None:
+                check_tensor(name, x, dtypes=(like.dtype,), device=like.device)
         check_number("eps", params.eps, 0)
         check_number("weight_bias", params.weight_bias)
+
+    def check_rows(self, params: FusionParams, whole: Shape, own: Shape) -> None:
+        if params.residual is not None:
+            require_shape("residual", params.residual.shape, own)
+        if params.add_in is not None:
+            shape = params.add_in.shape
+            rows = whole if params.residual_reduce_scattered and shape != own else own
+            require_shape("add_in", shape, whole[-1:] if len(shape) == 1 else rows)
 
     def outputs(self, params: FusionParams) -> list[str]:
         return [*_norm_if_kept(params), "residual", *(["reduced"] if params.keep_reduced else [])]
@@ -167,9 +170,9 @@ class SandwichNorm(ResidualRmsNorm):
 
     name, reads, norms = "sandwich_norm", ResidualRmsNorm.reads | {"inner_norm_weight"}, 2
 
-    def check(self, params: FusionParams, like: Tensor, whole: Shape, own: Shape) -> None:
-        super().check(params, like, whole, own)
-        check_weight("inner_norm_weight", params.inner_norm_weight, whole[-1:], like)
+    def check(self, params: FusionParams, like: Tensor) -> None:
+        super().check(params, like)
+        check_weight("inner_norm_weight", params.inner_norm_weight, like.shape[-1:], like)
 
     def set_arguments(self, args: Structure, call: Call, p: FusionParams, out: FusedOutput) -> None:
         super().set_arguments(args, call, p, out)
@@ -195,7 +198,7 @@ class DualRmsNorm(Epilogue):
             )
         return q, kv
 
-    def check(self, params: FusionParams, like: Tensor, whole: Shape, own: Shape) -> None:
+    def check(self, params: FusionParams, like: Tensor) -> None:
         for name, eps in (("norm_weight", "eps"), ("norm_weight_2", "eps_2")):
             check_weight(name, weight := getattr(params, name), weight.shape, like)
             check_number(eps, getattr(params, eps), 0)

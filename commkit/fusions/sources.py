@@ -1,6 +1,7 @@
 """Sources: what a fused op computes each rank's rows from, in place of reading them."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Hashable
 from ctypes import Structure
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -10,13 +11,22 @@ from torch import Tensor
 
 from commkit.call import FLOATS, Header, Shape
 from commkit.checks import REAL_DTYPES, check_number, check_tensor
-from commkit.records import Record, record
+from commkit.guards import without_sizes
+from commkit.records import Record, record, signature
 
 if TYPE_CHECKING:
     from commkit.cases import Problem
 
 
 class Source(Record, ABC):
+    """Its first field holds rows."""
+
+    def kind(self) -> Hashable:
+        """Its signature, with no size but the rows' width."""
+        rows, *_ = fields = vars(self).values()
+        forms = [without_sizes(x) if isinstance(x, Tensor) else signature(x) for x in fields]
+        return type(self), rows.shape[-1:], *forms
+
     @abstractmethod
     def check(self) -> tuple[Tensor, Shape]:
         """A tensor with the dtype and device of the rows, and their shape."""

@@ -225,45 +225,44 @@ class FusedOp(Op):
         if not shape or (is_split and len(shape) != 2):
             raise ValueError(f"tensor must have shape [T, H], not {list(shape)}")
         total, columns = whole_number("total_num_tokens", params.total_num_tokens), shape[-1]
-        counts = self.given_counts(params)
-        whole = (total or sum(counts or ()), columns) if self.gathers else shape
-        call = self.call(epilogue, params, like.dtype, place.size, (math.prod(whole[:-1]), columns))
-        own = (call.counts[rank], columns) if is_split else shape
-        self.check_rows(call, rank, shape[0], total, counts)
-        epilogue.check(params, like, whole, own)
+        rows = self.whole_rows(shape, total, self.given_counts(params))
+        call = self.call(epilogue, params, like.dtype, place.size, (rows, columns))
+        epilogue.check(params, like)
         if params.quant:
             params.quant.check_tensors(like.device)
-        results = self.layouts(call, epilogue.outputs(params), params.quant, whole, own)
+        shapes, quantised = self.result_sizes(call, rank, shape, params, total)
+        results = {name: Layout(shapes[name], call.dtype) for name in epilogue.outputs(params)}
+        results |= quantised
         if out is not None:
             check_given(_given(out), results, like.device)
         return Described(
             call if early is None else call._replace(early_signal=early), like.device, results
         )
 
-    def check_rows(
-        self, call: Call, rank: int, length: int, total: int, given: Shape | None
-    ) -> None:
-        """`length` is the input's, and the last two are the params'."""
-        if self.gathers and (total < 0 or length != call.counts[rank]):
-            source = "scattered_num_tokens" if given else f"total_num_tokens={total}"
-            own = call.counts[rank]
-            raise ValueError(f"{source} gives rank {rank} {own} rows, but tensor has {length}")
+    def whole_rows(self, shape: Shape, total: int, counts: Shape | None) -> int:
+        """For an input of `shape`. The other two are the params'."""
+        return (total or sum(counts or ())) if self.gathers else math.prod(shape[:-1])
+
+    def result_sizes(
+        self, call: Call, rank: int, shape: Shape, params: FusionParams, total: int
+    ) -> tuple[dict[str, Shape], dict[str, Layout]]:
+        """The epilogue's results and the quantiser's, after the checks of the inputs' rows."""
+        assert call.fusion
+        epilogue, quant = call.fusion.epilogue, params.quant
+        whole = (call.rows, call.columns) if self.gathers else shape
+        own = (call.counts[rank], call.columns) if call.counts else shape
+        if self.gathers and (total < 0 or shape != own):
+            has_counts = params.scattered_num_tokens is not None
+            source = "scattered_num_tokens" if has_counts else f"total_num_tokens={total}"
+            raise ValueError(f"{source} gives rank {rank} {own[0]} rows, but tensor has {shape[0]}")
         if total and total != call.rows:
             raise ValueError(f"total_num_tokens is {total}, but tensor has {call.rows} rows")
-
-    def layouts(
-        self, call: Call, names: list[str], quant: Quantiser | None, whole: Shape, own: Shape
-    ) -> dict[str, Layout]:
-        """Of the epilogue's results of these names, and of the quantiser's."""
-        assert call.fusion
-        leading = (own if self.scatters else whole)[:-1]
-        shapes = call.fusion.epilogue.shapes(call, leading, own)
-        results = {name: Layout(shapes[name], call.dtype) for name in names}
-        if quant:
-            results.update(
-                zip(quant.outputs, quant.layouts(leading, shapes["norm"][-1]), strict=True)
-            )
-        return results
+        epilogue.check_rows(params, whole, own)
+        shapes = epilogue.shapes(call, leading := (own if self.scatters else whole)[:-1], own)
+        if quant is None:
+            return shapes, {}
+        layouts = quant.layouts(leading, shapes["norm"][-1])
+        return shapes, dict(zip(quant.outputs, layouts, strict=True))
 
     def trace(self, traced: Function, place: Place, *args: Any) -> FusedOutput:
         x, rank, params, early, out = args

@@ -8,16 +8,16 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from commkit.call import Layout, Runner
-from commkit.dense import dense, is_dense
+from commkit.call import Call, Layout, Runner, Shape
+from commkit.dense import allocate_on, dense, is_dense
 from commkit.fusions.epilogues import WEIGHTS
 from commkit.fusions.params import FusedOutput, FusionParams
 from commkit.ops.base import Described, Function
 from commkit.ops.fused_kinds import of_output
-from commkit.outputs import Allocators, Outputs, filled, write_test
+from commkit.outputs import Outputs, filled, write_test
 from commkit.records import map_tensors, tensors_of
 
-Layouts = Mapping[str, Layout]
+Shapes = Mapping[str, Shape]
 Args = tuple[Tensor | None, int, FusionParams, bool | None, FusedOutput | None]  # of a fused op
 
 
@@ -25,8 +25,15 @@ def _as_matrix(x: Tensor) -> Tensor:
     return x if x.dim() == 2 else x.view(-1, x.shape[-1])
 
 
+def _own_rows(add_in: Tensor | None, counts: Shape, rank: int) -> slice | None:
+    """This rank's part of an `add_in` that has every rank's rows."""
+    if add_in is None or not counts or add_in.dim() != 2 or len(add_in) == counts[rank]:
+        return None
+    return slice(sum(counts[:rank]), sum(counts[: rank + 1]))
+
+
 def _as_runners_take(params: FusionParams, own_rows: slice | None, wide: bool) -> FusionParams:
-    """`params` itself if nothing has to change. `own_rows` is this rank's part of `add_in`."""
+    """`params` itself if nothing has to change."""
     if own_rows and params.add_in is not None:
         params = replace(params, add_in=params.add_in[own_rows])
     for name in WEIGHTS if wide else ():
@@ -49,59 +56,65 @@ def _getter(*paths: str) -> Callable[[object], tuple[Tensor, ...]]:
 
 
 class Wrapper:
-    """For calls like one, perhaps but for their number of rows. It holds no tensor."""
+    """For the calls of one kind. It holds no tensor."""
 
     def __init__(self, output: type[FusedOutput], like: Described, rank: int, args: Args) -> None:
-        (call, self._device, layouts), (x, _, params, _, out) = like, args
-        self._output, self._wide, self._own_rows = output, call.wide_weights, None
-        counts, add_in = call.counts, params.add_in
-        if counts and add_in is not None and add_in.dim() == 2 and len(add_in) != counts[rank]:
-            self._own_rows = slice(sum(counts[:rank]), sum(counts[: rank + 1]))
+        (call, self._device, self._layouts), (x, _, params, _, out) = like, args
+        self._output, self._wide, self._rank = output, call.wide_weights, rank
         given = {} if out is None else tensors_of(out)
         self._fits = (
             (out is None if x is None else x.dim() == 2 and dense(x) is x)
-            and _as_runners_take(params, self._own_rows, self._wide) is params
+            and _as_runners_take(params, None, self._wide) is params
             and all(is_dense(y) and not y.requires_grad for y in given.values())
-            and not any(layouts[name].column_major for name in given)
+            and not any(self._layouts[name].column_major for name in given)
         )
-        self._has_out, self._allocated = out is not None, [n for n in layouts if n not in given]
+        self._allocate = allocate_on(self._device)
+        self._new = [  # with their strides, unless those depend on the rows
+            (name, None if layout.column_major else layout.strides, layout.dtype)
+            for name, layout in self._layouts.items()
+            if name not in given
+        ]
         inputs = tensors_of(params)
         self._written, self._read = _getter(*given), _getter(*inputs)
         self._may_write = write_test((*given, "tensor", *inputs), len(given))
 
-    def around(self, layouts: Layouts, new: Allocators, run: Runner) -> Function:
-        """From (x, params, out) to the result, for the calls of one size."""
-        if not self._fits:
-            return partial(self._adapted, Outputs(layouts, self._device), run)
+    def around(self, call: Call, params: FusionParams, shapes: Shapes, run: Runner) -> Function:
+        """From (x, params, out) to the result, for the calls with these very sizes."""
+        own_rows = _own_rows(params.add_in, call.counts, self._rank)
+        if self._fits and not own_rows:
+            return partial(self._as_given, shapes, run)
+        return partial(self._adapted, self._outputs(shapes), own_rows, run)
 
-        def returning(x: Tensor | None, params: FusionParams, _: None) -> FusedOutput:
-            run(x, params, out := self._output(**{name: make() for name, make in new.items()}))
-            return out
+    def _outputs(self, shapes: Shapes) -> Outputs:
+        layouts = self._layouts.items()
+        return Outputs({n: each._replace(shape=shapes[n]) for n, each in layouts}, self._device)
 
-        if not self._has_out:
-            return returning
-
-        def into(x: Tensor, params: FusionParams, out: FusedOutput) -> FusedOutput:
-            if not self._may_write((*self._written(out), x, *self._read(params))):
-                return self._adapted(Outputs(layouts, self._device), run, x, params, out)
+    def _as_given(
+        self, shapes: Shapes, run: Runner, x: Tensor, params: FusionParams, out: FusedOutput | None
+    ) -> FusedOutput:
+        if out is None:
+            out = self._output()
+        elif self._may_write((*self._written(out), x, *self._read(params))):
             out = self._output(*of_output(out))
-            for name in self._allocated:
-                setattr(out, name, new[name]())
-            run(x, params, out)
-            return out
-
-        return into
+        else:
+            return self._adapted(self._outputs(shapes), None, run, x, params, out)
+        for name, strides, dtype in self._new:
+            strides = strides or Layout(shapes[name], dtype, True).strides
+            setattr(out, name, self._allocate(shapes[name], strides, dtype))
+        run(x, params, out)
+        return out
 
     def _adapted(
         self,
         outputs: Outputs,
+        own_rows: slice | None,
         run: Runner,
         x: Tensor | None,
         params: FusionParams,
         out: FusedOutput | None,
     ) -> FusedOutput:
         x = x if x is None else _as_matrix(dense(x))
-        params = _as_runners_take(params, self._own_rows, self._wide)
+        params = _as_runners_take(params, own_rows, self._wide)
         given = {} if out is None else vars(out)
         inputs = [*tensors_of(params).values(), *([] if x is None else [x])]
         targets = outputs.targets(given, inputs, {"residual": params.residual})

@@ -4,6 +4,7 @@ from dataclasses import replace
 import pytest
 import torch
 from helpers import check, configured, rank, size
+from test_sizes import FORMS, FUSIONS, fusions_of_many_sizes
 
 import commkit
 from commkit import NVFP4, FP8PerGroup, FP8PerToken, FP8Static, MoeFinalize, MoeReduce, ScaleLayout
@@ -25,6 +26,11 @@ def norms():
 @pytest.mark.parametrize("ranks", range(2, 9))
 def test_norm(gpu, ranks):
     gpu(ranks).run(norms)
+
+
+def test_every_form_of_a_fusion_takes_new_sizes(gpu):
+    for (name, details), form in itertools.product(FUSIONS, FORMS):
+        gpu(2).run(fusions_of_many_sizes, name, details, form, "cuda")
 
 
 def moe(dtype):
