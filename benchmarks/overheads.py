@@ -81,7 +81,9 @@ def calls_on(x: Tensor, ids: Tensor, group: Group) -> dict[str, Callable[[], obj
     weights = {"norm_weight": weight[:1536], "norm_weight_2": weight[:512]}
     gather = replace(GATHER, **weights, scattered_num_tokens=counts)
     fused = partial(commkit.fused_all_reduce, x, rank, None, None)
-    experts = {"num_experts": 256, "max_tokens": MAX_TOKENS}
+    finalize = commkit.MoeFinalize(x, ids[: len(x)], ids[: len(x)].float())
+    heads = x.view(len(x), -1, 128)
+    dispatch = partial(commkit.moe_dispatch, own, own_ids, num_experts=256)
     return {
         "torch.neg": partial(torch.neg, x),
         "all_reduce": partial(commkit.all_reduce, x),
@@ -92,10 +94,14 @@ def calls_on(x: Tensor, ids: Tensor, group: Group) -> dict[str, Callable[[], obj
         ),
         "fused norm": partial(fused, norm),
         "with FP8": partial(fused, replace(norm, quant=commkit.FP8PerToken())),
+        "with MoeFinalize": partial(fused, replace(norm, moe=finalize)),
         "fused scatter": partial(commkit.fused_reduce_scatter, x, rank, None, None, scatter),
         "fused gather": partial(commkit.fused_all_gather, own, rank, None, -1, None, gather),
         "QK-norm": partial(commkit.fused_parallel_qknorm, q, k, weight[:1024], weight[:1024]),
-        "moe_dispatch": partial(commkit.moe_dispatch, own, own_ids, **experts),
+        "merge_attention": partial(commkit.merge_attention, heads, heads[..., 0].float()),
+        "sharded_argmax": partial(commkit.sharded_argmax, x, rank * HIDDEN),
+        "moe_dispatch": partial(dispatch, max_tokens=MAX_TOKENS),
+        "with a new max_tokens": partial(dispatch, max_tokens=len(x)),
     }
 
 
