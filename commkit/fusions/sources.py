@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from commkit.call import FLOATS, Header, Shape
-from commkit.checks import REAL_DTYPES, check_number, check_tensor
+from commkit.checks import REAL_DTYPES, check_number, check_tensor, require_shape
 from commkit.guards import without_sizes
 from commkit.records import Record, record, signature
 
@@ -28,8 +28,12 @@ class Source(Record, ABC):
         return type(self), rows.shape[-1:], *forms
 
     @abstractmethod
-    def check(self) -> tuple[Tensor, Shape]:
-        """A tensor with the dtype and device of the rows, and their shape."""
+    def check(self) -> Tensor:
+        """All but how its sizes agree. Returns a tensor with the rows' width, dtype and device."""
+
+    @abstractmethod
+    def check_rows(self) -> Shape:
+        """Returns the shape of the rows that it computes."""
 
     @abstractmethod
     def header(self) -> Header: ...
@@ -54,12 +58,16 @@ class MoeReduce(Source):
     expert_outputs: Tensor
     scales: Tensor
 
-    def check(self) -> tuple[Tensor, Shape]:
+    def check(self) -> Tensor:
         rows = self.expert_outputs
         check_tensor("moe.expert_outputs", rows, shape="ETH", dtypes=REAL_DTYPES)
-        shape, device = rows.shape[:2], rows.device
-        check_tensor("moe.scales", self.scales, shape=shape, dtypes=FLOATS, device=device)
-        return rows, tuple(rows.shape[1:])
+        check_tensor("moe.scales", self.scales, dtypes=FLOATS, device=rows.device)
+        return rows
+
+    def check_rows(self) -> Shape:
+        experts, tokens, width = self.expert_outputs.shape
+        require_shape("moe.scales", self.scales.shape, (experts, tokens))
+        return tokens, width
 
     def header(self) -> Header:
         return Header("source/moe_reduce", (("ExpertWeight", self.scales.dtype),))
@@ -91,14 +99,17 @@ class MoeFinalize(Source):
     weights: Tensor
     routed_scale: float = 1.0
 
-    def check(self) -> tuple[Tensor, Shape]:
+    def check(self) -> Tensor:
         rows = check_tensor("moe.expert_rows", self.expert_rows, shape="NH", dtypes=REAL_DTYPES)
         integers, device = (torch.int32, torch.int64), rows.device
         check_tensor("moe.indices", self.indices, shape="TK", dtypes=integers, device=device)
-        shape = self.indices.shape
-        check_tensor("moe.weights", self.weights, shape=shape, dtypes=FLOATS, device=device)
+        check_tensor("moe.weights", self.weights, dtypes=FLOATS, device=device)
         check_number("moe.routed_scale", self.routed_scale)
-        return rows, (shape[0], rows.shape[1])
+        return rows
+
+    def check_rows(self) -> Shape:
+        require_shape("moe.weights", self.weights.shape, shape := self.indices.shape)
+        return shape[0], self.expert_rows.shape[1]
 
     def header(self) -> Header:
         types = ("ExpertWeight", self.weights.dtype), ("ExpertIndex", self.indices.dtype)

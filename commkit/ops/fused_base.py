@@ -218,7 +218,7 @@ class FusedOp(Op):
         if params.moe is None:
             shape = tuple((like := check_tensor("tensor", x, dtypes=REAL_DTYPES)).shape)
         else:
-            like, shape = params.moe.check()
+            like, shape = params.moe.check(), params.moe.check_rows()
             if x is not None:
                 check_tensor("tensor", x, shape=shape, dtypes=(like.dtype,), device=like.device)
         is_split = self.scatters or self.gathers or self.is_sharded(params)

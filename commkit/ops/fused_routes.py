@@ -39,7 +39,7 @@ class RoutedOp(FusedOp):
         of_out, known = _shapes_getter(out or FusedOutput()), dict[Hashable, Function]()
 
         def bind_size(x: Tensor, p: FusionParams, out: object, counts: Shape | None) -> Function:
-            shape = tuple(x.shape) if p.moe is None else p.moe.check()[1]
+            shape = tuple(x.shape) if p.moe is None else p.moe.check_rows()
             if p.moe is not None and x is not None:
                 require_shape("tensor", x.shape, shape)
             rows = self.whole_rows(shape, total := int(p.total_num_tokens), counts)
