@@ -334,6 +334,27 @@ def test_dispatch_and_combine_are_described_once_for_all_token_counts(cpu):
     cpu(2).run(dispatches_of_many_sizes)
 
 
+def dispatches_of_many_limits(quant, where):
+    cases = [OPS["moe_dispatch"].workload(n, 128, torch.bfloat16, 2) for n in (3, 1, 10, 0, 70, 3)]
+    problems = [Problem(replace(case, quant=quant), 2, where) for case in cases]
+    spy = mock.patch.object(
+        MoeDispatch, "describe", autospec=True, side_effect=MoeDispatch.describe
+    )
+    with configured(), spy as describe:
+        for problem in problems:
+            problem.check(rank(), got := problem.run(rank()))
+            assert quant is None or got.scale.stride() == (1, -(-len(got.scale) // 4) * 4)
+    return describe.call_count
+
+
+LIMIT_QUANTS = None, commkit.FP8PerGroup(32, column_major=True)
+
+
+@pytest.mark.parametrize("quant", LIMIT_QUANTS)
+def test_a_dispatch_is_described_once_for_every_max_tokens(cpu, quant):
+    assert cpu(2).run(dispatches_of_many_limits, quant, "cpu") == [1, 1]
+
+
 def bad_sizes_after_good_ones():
     x, gather, scatter = torch.ones(4, 8), commkit.token_all_gather, commkit.token_reduce_scatter
     nested = torch.nested.nested_tensor([x, x[:1]], layout=torch.jagged)

@@ -6,6 +6,7 @@ Its operands are the inputs and the results, each in the order of _PARTS, the tw
 from collections.abc import Hashable, Sequence
 from ctypes import Structure
 from dataclasses import replace
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -29,6 +30,7 @@ from commkit.cases import Case, Problem, require_same_bits
 from commkit.checks import REAL_DTYPES, check_tensor, check_width, whole_number
 from commkit.dense import address, allocate_on, dense, overlap
 from commkit.dispatch import BackendLike, GroupLike, run
+from commkit.dispatch.eager import MAX_SIZES, Bind
 from commkit.errors import UnsupportedError
 from commkit.experts import Dispatched, routes_of
 from commkit.fusions.epilogues import QUANTISE
@@ -128,13 +130,13 @@ class MoeDispatch(moe_base.MoeOp):
         return None if any(x is None or x.requires_grad for x in given) else heap_holding(*given)
 
     def key(self, *args: Any) -> Hashable:
-        """A route takes any number of tokens up to `max_tokens`."""
-        inputs, (most,), given = args[:4], args[6], tuple(_given(args[7]).values())
+        """A route takes any number of tokens, and without `out` any `max_tokens`."""
+        inputs, (quant, experts, (most,), out) = args[:4], args[4:]
         kind = kind_of([x for x in inputs if x is not None])
-        kind = (
-            (kind, *map(type, inputs)) if kind and args[0].shape[0] <= most else signature(inputs)
-        )
-        return kind, signature(args[4]), args[5:7], signature(given), self.heap(*args)
+        fits = kind and inputs[0].shape[0] <= most
+        kind = (kind, *map(type, inputs)) if fits else (signature(inputs), most)
+        given = out is None or (most, signature([*_given(out).values()]), self.heap(*args))
+        return kind, quant is None or signature(quant), experts, given
 
     def in_group(self, call: Call, group: Group, *args: object) -> Call:
         return direct.if_ours(call, group, self.heap(*args))
@@ -179,29 +181,37 @@ class MoeDispatch(moe_base.MoeOp):
             Call(self.name, x.dtype, place.size, most, hidden, **details), device, layouts
         )
 
-    def wrap(self, described: Described, run: Runner, *_: object) -> Function:
-        call, device, layouts = described
-        by_rows = {
-            name: Layout(each.shape, each.dtype)
-            for name, each in layouts.items()
-            if name != "_sent"
-        }
+    def route(self, described: Described, bind: Bind, place: Place, *args: Any) -> Function:
+        (like, device, layouts), ranks = described, place.size
+        by_rows = {n: Layout(each.shape, each.dtype) for n, each in layouts.items() if n in _PARTS}
+        parts = [(name, each.shape[1], each.dtype) for name, each in by_rows.items()]
         outputs, allocate = Outputs(by_rows, device), allocate_on(device)
-        by_columns = Outputs({n: each for n, each in layouts.items() if each.column_major}, device)
+        by_columns = "scale" in layouts and layouts["scale"].column_major
+
+        @lru_cache(MAX_SIZES)
+        def sized(most: int) -> Runner:
+            return bind(like.resized(most), ((most, like.columns),))
 
         def dispatch(x: Tensor, ids: Tensor, *rest: Any) -> dict[str, Tensor]:
-            weights, scale, quant, _, _, out = rest
-            given = {name: each for name, each in _given(out).items() if each is not None}
+            weights, scale, quant, _, (most,), out = rest
+            run, given = sized(most), {n: y for n, y in _given(out).items() if y is not None}
             inputs = [each if each is None else dense(each) for each in (ids, weights, scale, x)]
-            for index, each in enumerate(inputs) if given else ():
-                if each is not None and any(overlap(each, y) for y in given.values()):
-                    inputs[index] = each.clone()
-            targets = outputs.targets(given, ()) if given else outputs.new()
-            targets["_sent"] = allocate((x.shape[0], call.ranks), (call.ranks, 1), torch.uint8)
-            routes = targets["_received"], targets["_sent"]
-            run(inputs, [targets.get(name) for name in _PARTS], *routes, quant and _by_rows(quant))
-            return filled(by_columns.new() | given, targets)
+            if given:
+                for index, each in enumerate(inputs):
+                    if each is not None and any(overlap(each, y) for y in given.values()):
+                        inputs[index] = each.clone()
+                targets = outputs.targets(given, ())
+            else:
+                targets = {n: allocate((ranks * most, w), (w, 1), dtype) for n, w, dtype in parts}
+            received = targets["_received"] = allocate((most, ranks), (ranks, 1), torch.uint8)
+            sent = targets["_sent"] = allocate((x.shape[0], ranks), (ranks, 1), torch.uint8)
+            run(inputs, [*map(targets.get, _PARTS)], received, sent, quant and _by_rows(quant))
+            if by_columns and "scale" not in given:
+                layout = layouts["scale"]._replace(shape=tuple(targets["scale"].shape))
+                given["scale"] = allocate(layout.shape, layout.strides, layout.dtype)
+            return filled(given, targets)
 
+        sized(like.rows)
         return dispatch
 
     def trace(self, traced: Function, place: Place, *args: Any) -> dict[str, Tensor]:

@@ -7,6 +7,7 @@ from dataclasses import replace
 import pytest
 import torch
 from helpers import captured, check, configured, rank, size
+from test_sizes import LIMIT_QUANTS, dispatches_of_many_limits
 
 import commkit
 from commkit import Dispatched
@@ -85,3 +86,8 @@ def without_rank_1(op):
 @pytest.mark.parametrize("op", MOE)
 def test_a_stalled_rank_is_named(gpu, op):
     assert gpu(2).run(without_rank_1, op) == [[1], None]
+
+
+@pytest.mark.parametrize("quant", LIMIT_QUANTS)
+def test_a_dispatch_takes_new_sizes_of_max_tokens(gpu, quant):
+    assert gpu(2).run(dispatches_of_many_limits, quant, "cuda") == [1, 1]
