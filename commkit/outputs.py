@@ -57,9 +57,6 @@ class Outputs:
         # Allocation is much of a small call's time, so all else is done ahead of it.
         self._new = [(name, (x.shape, x.strides, x.dtype)) for name, x in layouts.items()]
 
-    def new(self) -> dict[str, Tensor]:
-        return {name: self._allocate(*form) for name, form in self._new}
-
     def targets(
         self, given: Given, inputs: Iterable[Tensor], in_place: Given | None = None
     ) -> dict[str, Tensor]:

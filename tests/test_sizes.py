@@ -355,6 +355,30 @@ def test_a_dispatch_is_described_once_for_every_max_tokens(cpu, quant):
     assert cpu(2).run(dispatches_of_many_limits, quant, "cpu") == [1, 1]
 
 
+def decode_ops_of_many_sizes(name, where):
+    op = OPS[name]
+    cases = [op.workload(rows, 1024, torch.bfloat16, 2) for rows in (3, 1, 0, 70, 3)]
+    problems = [Problem(case, 2, where) for case in cases]
+    spy = mock.patch.object(type(op), "describe", autospec=True, side_effect=type(op).describe)
+    with configured(), spy as describe:
+        for problem in problems:
+            problem.check(rank(), problem.run(rank()))
+        described = describe.call_count
+        if name == "merge_attention":
+            output, lse, _ = op.arguments(problems[0], rank())
+            with pytest.raises(ValueError, match=r"lse must have shape \[3, "):
+                commkit.merge_attention(output, lse[:2])
+    return described
+
+
+DECODE_OPS = "merge_attention", "sharded_argmax"
+
+
+@pytest.mark.parametrize("name", DECODE_OPS)
+def test_a_decode_op_is_described_once_for_all_token_counts(cpu, name):
+    assert cpu(2).run(decode_ops_of_many_sizes, name, "cpu") == [1, 1]
+
+
 def bad_sizes_after_good_ones():
     x, gather, scatter = torch.ones(4, 8), commkit.token_all_gather, commkit.token_reduce_scatter
     nested = torch.nested.nested_tensor([x, x[:1]], layout=torch.jagged)

@@ -2,18 +2,20 @@
 
 from abc import abstractmethod
 from collections.abc import Hashable, Sequence
+from functools import lru_cache
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from commkit.call import Call, Runner, Shape, ceil_div
+from commkit.call import Call, Place, Runner, Shape, ceil_div
 from commkit.cases import Case, Problem, require_same_numbers
-from commkit.dense import dense
+from commkit.dense import allocate_on, dense
+from commkit.dispatch.eager import MAX_SIZES, Bind
 from commkit.fusions.params import FusionParams
 from commkit.group.group import Group
+from commkit.guards import kind_of
 from commkit.ops.base import Described, Function, Op, Zeros
-from commkit.outputs import Outputs
 from commkit.packing import pack, packed_width, unpack
 from commkit.records import signature
 
@@ -49,23 +51,33 @@ class RowsOp(Op):
 
 
 class PairOp(RowsOp):
-    """It returns two new tensors. Its operands are its `args`, and then those two."""
+    """It returns two new tensors, with its inputs' rows.
+
+    Its `args` are tensors and then one value. Its operands are those, and then its results.
+    """
 
     @abstractmethod
     def invoke(self, method: Function, group: object, *args: object) -> tuple[Tensor, Tensor]:
         """Calls the public function, or a provider's method."""
 
-    def key(self, *args: object) -> Hashable:
-        return signature(args)
+    def key(self, *args: Tensor) -> Hashable:
+        return kind_of(args[:-1]) or signature(args[:-1]), args[-1]
 
-    def wrap(self, described: Described, run: Runner, *_: object) -> Function:
-        outputs = Outputs(described.results, described.device)
+    def route(self, described: Described, bind: Bind, place: Place, *_: object) -> Function:
+        like, allocate = described.call, allocate_on(described.device)
+        parts = [(each.shape[1:], each.strides, each.dtype) for each in described.results.values()]
 
-        def returning(*args: object) -> tuple[Tensor, ...]:
-            results = tuple(outputs.new().values())
-            run(*[dense(x) if isinstance(x, Tensor) else x for x in args], *results)
-            return results
+        @lru_cache(MAX_SIZES)
+        def sized(rows: int) -> Runner:
+            return bind(like.resized(rows), ((rows, like.columns),))
 
+        def returning(*args: Tensor) -> tuple[Tensor, ...]:
+            run = sized(rows := args[0].shape[0])
+            results = [allocate((rows, *row), strides, dtype) for row, strides, dtype in parts]
+            run(*map(dense, args[:-1]), args[-1], *results)
+            return tuple(results)
+
+        sized(like.rows)
         return returning
 
     def trace(self, traced: Function, place: object, *args: object) -> tuple[Tensor, ...]:

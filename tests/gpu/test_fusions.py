@@ -4,7 +4,7 @@ from dataclasses import replace
 import pytest
 import torch
 from helpers import check, configured, rank, size
-from test_sizes import FORMS, FUSIONS, fusions_of_many_sizes
+from test_sizes import DECODE_OPS, FORMS, FUSIONS, decode_ops_of_many_sizes, fusions_of_many_sizes
 
 import commkit
 from commkit import NVFP4, FP8PerGroup, FP8PerToken, FP8Static, MoeFinalize, MoeReduce, ScaleLayout
@@ -31,6 +31,11 @@ def test_norm(gpu, ranks):
 def test_every_form_of_a_fusion_takes_new_sizes(gpu):
     for (name, details), form in itertools.product(FUSIONS, FORMS):
         gpu(2).run(fusions_of_many_sizes, name, details, form, "cuda")
+
+
+@pytest.mark.parametrize("name", DECODE_OPS)
+def test_a_decode_op_takes_new_sizes(gpu, name):
+    assert gpu(2).run(decode_ops_of_many_sizes, name, "cuda") == [1, 1]
 
 
 def moe(dtype):
