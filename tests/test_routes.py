@@ -134,7 +134,8 @@ def test_a_set_up_that_follows_an_empty_call_is_undone_if_interrupted(cpu):
 def more_sizes_than_fit():
     with configured(), mock.patch.object(eager, "MAX_ROUTES", 5):
         for count in range(1, 20):
-            assert commkit.sharded_argmax(torch.ones(count, 1), rank())[1].tolist() == [0] * count
+            logits = torch.ones(count, count)  # each width takes a route of its own
+            assert commkit.sharded_argmax(logits, rank() * count)[1].tolist() == [0] * count
             assert 0 < len(eager.routes) <= 5
     assert not eager.routes
     with configured(), mock.patch("commkit.ops.plain.MAX_SIZES", 2):
