@@ -51,6 +51,15 @@ def write_test(names: Sequence[str], written: int) -> Callable[[Sequence[Tensor]
     return test
 
 
+def rows_allocator(
+    layouts: Mapping[str, Layout], device: torch.device
+) -> Callable[[int], list[Tensor]]:
+    """For results like these, none column-major, with any number of rows."""
+    allocate = allocate_on(device)
+    parts = [(each.shape[1:], each.strides, each.dtype) for each in layouts.values()]
+    return lambda rows: [allocate((rows, *row), strides, dtype) for row, strides, dtype in parts]
+
+
 class Outputs:
     def __init__(self, layouts: Mapping[str, Layout], device: torch.device) -> None:
         self._layouts, self._allocate = layouts, allocate_on(device)

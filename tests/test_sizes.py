@@ -24,12 +24,15 @@ from commkit.records import map_tensors
 SWIZZLED = commkit.ScaleLayout.SWIZZLED_128x4
 
 
+def spy_on_describe(op):
+    return mock.patch.object(op, "describe", autospec=True, side_effect=op.describe)
+
+
 def norms_of_many_sizes(quant, into):
     generator = torch.Generator().manual_seed(0)
     weight = torch.randn(128, generator=generator).bfloat16()
     op = type(OPS["all_reduce_rms_norm"])
-    with configured(), mock.patch.object(op, "describe", autospec=True) as spy:
-        spy.side_effect = FusedOp.describe
+    with configured(), spy_on_describe(op) as spy:
         for rows in (1, 5, 2, 130, 5):
             *inputs, residual = torch.randn(3, rows, 128, generator=generator).bfloat16()
             wanted = reference.all_reduce_rms_norm(inputs, weight, residual, quant=quant)
@@ -117,10 +120,8 @@ def token_ops_of_many_sizes():
     generator = torch.Generator().manual_seed(0)
     with (
         configured(),
-        mock.patch.object(PlainOp, "describe", autospec=True, side_effect=PlainOp.describe) as one,
-        mock.patch.object(
-            TupleGather, "describe", autospec=True, side_effect=TupleGather.describe
-        ) as several,
+        spy_on_describe(PlainOp) as one,
+        spy_on_describe(TupleGather) as several,
     ):
         for counts in ([1, 2], [40, 3], [0, 7], [2, 1], [0, 0], [40, 3]):
             inputs = torch.randn(2, sum(counts), 8, generator=generator)
@@ -146,7 +147,7 @@ def split_fusions_of_many_sizes(quant):
     weight = torch.randn(16, generator=generator)
     base = commkit.FusionParams(ops.RESIDUAL_RMS_NORM, norm_weight=weight, quant=quant)
     dual = {"norm_weight": weight[:8], "norm_weight_2": weight[:4]}
-    spy = mock.patch.object(FusedOp, "describe", autospec=True, side_effect=FusedOp.describe)
+    spy = spy_on_describe(FusedOp)
     with configured(), spy as describe:
         for counts in ([2, 1], [1, 2], [0, 9], [30, 3], [2, 1]):
             *inputs, residual = torch.randn(3, sum(counts), 16, generator=generator)
@@ -190,7 +191,7 @@ def test_split_fusions_are_described_once_for_all_count_lists(cpu, quant):
 def fusions_of_many_sizes(name, details, form, where):
     """The token counts start at none, whose tensors are dense whatever their strides."""
     problems = [Problem(Case(name, (n, 128), **details), 2, where) for n in (0, 3, 1, 130, 9, 3)]
-    spy = mock.patch.object(FusedOp, "describe", autospec=True, side_effect=FusedOp.describe)
+    spy = spy_on_describe(FusedOp)
     with configured(), spy as describe:
         commkit.all_reduce(torch.ones(8, device=where))  # a group in use keeps every route
         for problem in problems:
@@ -308,12 +309,8 @@ def test_a_fusions_new_rows_are_checked_before_anything_is_sent(cpu):
 
 def dispatches_of_many_sizes():
     generator, sizes = torch.Generator().manual_seed(0), {"num_experts": 4, "max_tokens": 6}
-    spy = mock.patch.object(
-        MoeDispatch, "describe", autospec=True, side_effect=MoeDispatch.describe
-    )
-    other = mock.patch.object(
-        MoeCombine, "describe", autospec=True, side_effect=MoeCombine.describe
-    )
+    spy = spy_on_describe(MoeDispatch)
+    other = spy_on_describe(MoeCombine)
     with configured(), spy as describe, other as combines:
         for counts in ([2, 1], [6, 0], [0, 5], [2, 1]):
             x = torch.randn(sum(counts), 8, generator=generator).split(counts)[rank()].clone()
@@ -337,9 +334,7 @@ def test_dispatch_and_combine_are_described_once_for_all_token_counts(cpu):
 def dispatches_of_many_limits(quant, where):
     cases = [OPS["moe_dispatch"].workload(n, 128, torch.bfloat16, 2) for n in (3, 1, 10, 0, 70, 3)]
     problems = [Problem(replace(case, quant=quant), 2, where) for case in cases]
-    spy = mock.patch.object(
-        MoeDispatch, "describe", autospec=True, side_effect=MoeDispatch.describe
-    )
+    spy = spy_on_describe(MoeDispatch)
     with configured(), spy as describe:
         for problem in problems:
             problem.check(rank(), got := problem.run(rank()))
@@ -359,7 +354,7 @@ def decode_ops_of_many_sizes(name, where):
     op = OPS[name]
     cases = [op.workload(rows, 1024, torch.bfloat16, 2) for rows in (3, 1, 0, 70, 3)]
     problems = [Problem(case, 2, where) for case in cases]
-    spy = mock.patch.object(type(op), "describe", autospec=True, side_effect=type(op).describe)
+    spy = spy_on_describe(type(op))
     with configured(), spy as describe:
         for problem in problems:
             problem.check(rank(), problem.run(rank()))
@@ -377,6 +372,18 @@ DECODE_OPS = "merge_attention", "sharded_argmax"
 @pytest.mark.parametrize("name", DECODE_OPS)
 def test_a_decode_op_is_described_once_for_all_token_counts(cpu, name):
     assert cpu(2).run(decode_ops_of_many_sizes, name, "cpu") == [1, 1]
+
+
+def logged_decode_ops():
+    x = torch.ones(3, 2, 8)
+    with configured(log="debug"), mock.patch("commkit.dispatch.eager.log.debug") as debug:
+        commkit.merge_attention(x, x[..., 0].clone())
+        commkit.sharded_argmax(x[0], 8 * rank())
+    return [call.args[3] for call in debug.call_args_list if "runs on" in call.args[0]]
+
+
+def test_a_decode_op_logs_its_callers_shape(cpu):
+    assert cpu(2).run(logged_decode_ops) == [[[[3, 2, 8]], [[2, 8]]]] * 2
 
 
 def bad_sizes_after_good_ones():

@@ -10,7 +10,7 @@ from commkit import reference
 from commkit.call import Call, Header, Layout, Place, Runner, ceil_div, round_up
 from commkit.cases import Case, Problem, require_same_numbers
 from commkit.checks import MAX_HIDDEN, REAL_DTYPES, check_tensor, check_width
-from commkit.dense import allocate_on, dense
+from commkit.dense import dense
 from commkit.dispatch import BackendLike, run
 from commkit.experts import BAD_ID, Dispatched, routes_of
 from commkit.fusions.params import FusionParams
@@ -21,7 +21,7 @@ from commkit.memory.heap import heap_holding
 from commkit.numerics import reduce_in_order
 from commkit.ops import direct, moe_base
 from commkit.ops.base import Composition, Described, Function, Question, Traffic
-from commkit.outputs import Outputs, filled
+from commkit.outputs import Outputs, filled, rows_allocator
 from commkit.records import signature
 
 _CROWDED = {  # by ranks
@@ -81,13 +81,13 @@ class MoeCombine(moe_base.MoeOp):
         )
 
     def wrap(self, described: Described, run: Runner, *_: object) -> Function:
-        (call, device, layouts), width = described, described.call.columns
-        outputs, allocate = Outputs(layouts, device), allocate_on(device)
+        _call, device, layouts = described
+        outputs, new = Outputs(layouts, device), rows_allocator(layouts, device)
 
         def combine(x: Tensor, received: Tensor, sent: Tensor, out: Tensor | None) -> Tensor:
             operands = dense(x), dense(received), dense(sent)
             if out is None:
-                run(*operands, out := allocate((sent.shape[0], width), (width, 1), call.dtype))
+                run(*operands, out := new(sent.shape[0])[0])
                 return out
             targets = outputs.targets(given := {"out": out}, operands[:1])
             run(*operands, targets["out"])

@@ -45,7 +45,7 @@ from commkit.ops import direct, moe_base
 from commkit.ops.base import Composition, Described, Function, Question, Traffic
 from commkit.ops.fused_steps import local_step
 from commkit.ops.several import gather_of_rows, gather_rows
-from commkit.outputs import Given, Outputs, check_given, filled
+from commkit.outputs import Given, Outputs, check_given, filled, rows_allocator
 from commkit.packing import packed_width, row_bytes
 from commkit.records import signature
 
@@ -184,8 +184,8 @@ class MoeDispatch(moe_base.MoeOp):
     def route(self, described: Described, bind: Bind, place: Place, *args: Any) -> Function:
         (like, device, layouts), ranks = described, place.size
         by_rows = {n: Layout(each.shape, each.dtype) for n, each in layouts.items() if n in _PARTS}
-        parts = [(name, each.shape[1], each.dtype) for name, each in by_rows.items()]
-        outputs, allocate = Outputs(by_rows, device), allocate_on(device)
+        outputs, new = Outputs(by_rows, device), rows_allocator(by_rows, device)
+        allocate = allocate_on(device)
         by_columns = "scale" in layouts and layouts["scale"].column_major
 
         @lru_cache(MAX_SIZES)
@@ -202,7 +202,7 @@ class MoeDispatch(moe_base.MoeOp):
                         inputs[index] = each.clone()
                 targets = outputs.targets(given, ())
             else:
-                targets = {n: allocate((ranks * most, w), (w, 1), dtype) for n, w, dtype in parts}
+                targets = dict(zip(by_rows, new(ranks * most), strict=True))
             received = targets["_received"] = allocate((most, ranks), (ranks, 1), torch.uint8)
             sent = targets["_sent"] = allocate((x.shape[0], ranks), (ranks, 1), torch.uint8)
             run(inputs, [*map(targets.get, _PARTS)], received, sent, quant and _by_rows(quant))

@@ -10,12 +10,13 @@ from torch import Tensor
 
 from commkit.call import Call, Place, Runner, Shape, ceil_div
 from commkit.cases import Case, Problem, require_same_numbers
-from commkit.dense import allocate_on, dense
+from commkit.dense import dense
 from commkit.dispatch.eager import MAX_SIZES, Bind
 from commkit.fusions.params import FusionParams
 from commkit.group.group import Group
 from commkit.guards import kind_of
 from commkit.ops.base import Described, Function, Op, Zeros
+from commkit.outputs import rows_allocator
 from commkit.packing import pack, packed_width, unpack
 from commkit.records import signature
 
@@ -63,21 +64,19 @@ class PairOp(RowsOp):
     def key(self, *args: Tensor) -> Hashable:
         return kind_of(args[:-1]) or signature(args[:-1]), args[-1]
 
-    def route(self, described: Described, bind: Bind, place: Place, *_: object) -> Function:
-        like, allocate = described.call, allocate_on(described.device)
-        parts = [(each.shape[1:], each.strides, each.dtype) for each in described.results.values()]
+    def route(self, described: Described, bind: Bind, place: Place, *args: Tensor) -> Function:  # type: ignore[override]
+        like, new = described.call, rows_allocator(described.results, described.device)
 
         @lru_cache(MAX_SIZES)
-        def sized(rows: int) -> Runner:
-            return bind(like.resized(rows), ((rows, like.columns),))
+        def sized(shape: Shape) -> Runner:
+            return bind(like.resized(shape[0]), (shape,))
 
         def returning(*args: Tensor) -> tuple[Tensor, ...]:
-            run = sized(rows := args[0].shape[0])
-            results = [allocate((rows, *row), strides, dtype) for row, strides, dtype in parts]
+            run, results = sized(shape := args[0].shape), new(shape[0])
             run(*map(dense, args[:-1]), args[-1], *results)
             return tuple(results)
 
-        sized(like.rows)
+        sized(args[0].shape)
         return returning
 
     def trace(self, traced: Function, place: object, *args: object) -> tuple[Tensor, ...]:

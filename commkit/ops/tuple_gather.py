@@ -24,7 +24,7 @@ from commkit.call import (
 )
 from commkit.cases import Case, Problem, require_same_bits
 from commkit.checks import check_counts, check_tensor
-from commkit.dense import allocate_on, dense
+from commkit.dense import dense
 from commkit.dispatch.eager import MAX_SIZES, Bind
 from commkit.errors import UnsupportedError
 from commkit.group.group import Group
@@ -34,7 +34,7 @@ from commkit.kernels.kernel import Kernel
 from commkit.ops import plain
 from commkit.ops.base import Composition, Described, Function, Question, Traffic
 from commkit.ops.several import RowsOp, gather_of_rows, gather_rows
-from commkit.outputs import Given, Outputs, check_given, filled
+from commkit.outputs import Given, Outputs, check_given, filled, rows_allocator
 from commkit.packing import row_bytes
 from commkit.records import signature
 
@@ -85,8 +85,7 @@ class TupleGather(RowsOp):
     ) -> Function:
         if out is not None or not kind_of(tensors):
             return super().route(described, bind, place, tensors, counts, out)
-        call, allocate = described.call, allocate_on(described.device)
-        parts = [(each.shape[1:], each.strides, each.dtype) for each in described.results.values()]
+        call, new = described.call, rows_allocator(described.results, described.device)
 
         @lru_cache(MAX_SIZES)
         def sized(shape: Shape, counts: Shape) -> Runner:
@@ -95,10 +94,9 @@ class TupleGather(RowsOp):
             return bind(call.resized(sum(counts), counts), (shape,))
 
         def returning(tensors: Tensors, counts: Shape, _: None) -> tuple[Tensor, ...]:
-            run, rows = sized(tensors[0].shape, counts), (sum(counts),)
-            results = tuple([allocate(rows + row, strides, dtype) for row, strides, dtype in parts])
-            run(tensors, results)
-            return results
+            run = sized(tensors[0].shape, counts)
+            run(tensors, results := new(sum(counts)))
+            return tuple(results)
 
         sized(tensors[0].shape, counts)
         return returning
