@@ -17,10 +17,11 @@ import torch
 from compare import shared_gpu_env
 
 import commkit
-from commkit.call import OPS
-from commkit.cases import Case, Problem
+from commkit.cases.case import Case
+from commkit.cases.problem import Problem
 from commkit.cli.timing import time_eager, time_in_turns
 from commkit.cli.world import hardware, world_group
+from commkit.core.op import OPS
 from commkit.selection import calibration, choice
 from commkit.selection.router import router_of
 from commkit.testing import Ranks
@@ -52,7 +53,11 @@ def times_of(case: Case) -> dict[str, float]:
     """Of every route that could win, by the benchmarks' own timer."""
     group = world_group()
     problem, router = Problem(case, group.size, group.device), router_of(group)
-    labels = [o.label for o in router.contenders(problem.call) if router.set_up(o.backend)]
+    labels = [
+        o.label
+        for o in router.ranking.contenders(problem.call)
+        if router.availability.set_up(o.backend)
+    ]
     runs = {label: partial(problem.run, group.rank, None, label) for label in labels}
     if group.topology.on_gpu:
         return {label: statistics.median(us) for label, us in time_in_turns(runs, ROUNDS).items()}

@@ -24,8 +24,8 @@ from report import print_report
 from variants import DECODING, ROUND_TRIPS, Cell, Variant, starves_on_one_gpu, variants
 
 import commkit
-from commkit import call
-from commkit.cases import Case, Problem
+from commkit.cases.case import Case
+from commkit.cases.problem import EXAMPLES, Problem
 from commkit.cli.timing import time_graph
 from commkit.cli.world import world_group
 from commkit.selection.router import router_of
@@ -82,7 +82,7 @@ def case_of(cell: Cell) -> Case:
         return replace(case_of(replace(cell, op="merge_attention")), dim=1)
     if cell.op in DECODING:
         width = VOCABULARY if cell.op == "sharded_argmax" else cell.hidden
-        return call.OPS[cell.op].workload(cell.tokens, width, dtype, cell.ranks)
+        return EXAMPLES[cell.op].workload(cell.tokens, width, dtype, cell.ranks)
     if cell.op == "all_gather":
         return Case(cell.op, (cell.tokens, cell.hidden // cell.ranks), dtype)
     if cell.op == "uneven_all_to_all":
@@ -105,7 +105,7 @@ def fresh_problem(cell: Cell, device: str) -> Problem:
     problem = problem_of(cell, device)
     problem.refresh()
     merges = cell.op.startswith("merge_attention")
-    if not problem.op.adds or merges:  # its inputs are any bits
+    if not problem.examples.traits.adds or merges:  # its inputs are any bits
         for x in problem.inputs:
             x.nan_to_num_(0, 0, 0)
     if merges:  # every rank has context

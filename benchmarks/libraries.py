@@ -14,9 +14,10 @@ from torch import Tensor
 from variants import Cell, Variant
 
 import commkit
-from commkit import MoeReduce, cuda
-from commkit.cases import Problem
-from commkit.ops.qk_norm import q_and_k
+from commkit import MoeReduce
+from commkit.cases.decoding import q_and_k
+from commkit.cases.problem import Problem
+from commkit.core import cuda
 
 MAX_MESSAGE_BYTES = 2048 * 8192 * 2
 Run = Callable[[], Any]  # returns the sum, the norm, or the qkv tensor
@@ -220,7 +221,7 @@ def _torch_buffer() -> Tensor:
     return _symmetric_memory[-1][0]  # type: ignore[index]
 
 
-def _torch(variant: Variant, cell: Cell, problem: Problem, rank: int) -> Run:
+def torch_private(variant: Variant, cell: Cell, problem: Problem, rank: int) -> Run:
     x, ops, name = problem.inputs[rank], torch.ops.symm_mem, dist.group.WORLD.group_name
     buffer, out = _like(x, _torch_buffer()), torch.empty_like(x)
     if variant.algorithm == "one_shot":
@@ -308,7 +309,7 @@ BUILDERS = {
     "sglang": _sglang,
     "sglang push": _sglang_push,
     "flashinfer": _flashinfer,
-    "torch": _torch,
+    "torch": torch_private,
     "nccl": _nccl,
     "nccl window": _nccl_in_window,
 }

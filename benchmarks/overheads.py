@@ -18,11 +18,11 @@ from torch import Tensor
 
 import commkit
 from commkit.backends.ipc import IpcBackend
-from commkit.call import Call, Header
 from commkit.cli.timing import time_graph, time_in_turns
 from commkit.cli.world import hardware, world_group
+from commkit.core.call import Call, KernelPart
 from commkit.group.group import Group
-from commkit.kernels import compiler, plans
+from commkit.kernels import compiler, specs
 from commkit.kernels.launcher import launcher_of
 from commkit.kernels.plans import Plan
 from commkit.testing import Ranks
@@ -55,7 +55,7 @@ def deadline_cost(plan: Plan, call: Call, x: Tensor, group: Group) -> str:
     workspace, out, runs = IpcBackend().workspace(group), torch.empty_like(x), {}
     for copy, is_bounded in enumerate((True, False, True) * COPIES):
         *parts, own = plan.kernel.parts
-        own = Header(own.path, (("kBounded", is_bounded), ("kCopy", copy)))
+        own = KernelPart(own.path, (("kBounded", is_bounded), ("kCopy", copy)))
         kernel = replace(plan.kernel, parts=(*parts, own))
         run = launcher_of(group).binder(replace(plan, kernel=kernel), workspace)(call)
         runs[str(copy)] = partial(run, x, out)
@@ -155,7 +155,7 @@ def measure() -> list[str]:
     host = zip(calls, host_us(*calls.values()), strict=True)
 
     call = Call("all_reduce", x.dtype, group.size, 1, HIDDEN)
-    plan = plans.plan(call, "one_shot", launcher_of(group).target)
+    plan = specs.plan(call, "one_shot", launcher_of(group).target)
     deadline = deadline_cost(plan, call, x, group)
 
     start = time.perf_counter()

@@ -3,15 +3,18 @@
 import contextlib
 import itertools
 import os
+import subprocess
+import sys
 from unittest import mock
 
 import torch
 import torch.distributed as dist
 
 import commkit
-from commkit.call import OPS, Place
-from commkit.cases import Case, Problem
-from commkit.ops.base import Question
+from commkit.cases.case import Case
+from commkit.cases.examples import Query
+from commkit.cases.problem import EXAMPLES, Problem
+from commkit.core.call import Place
 from commkit.testing.conformance import check_cases
 
 
@@ -28,11 +31,11 @@ def configured(**variables):
 
 
 def call_of(op, shape, dtype, ranks, **question):
-    return OPS[op].explained(Place(0, ranks), Question(shape, dtype, **question))
+    return EXAMPLES[op].explained(Place(0, ranks), Query(shape, dtype, **question))
 
 
 def fused_cases(ranks):
-    return [case for op in OPS.values() if op.needs_rows for case in op.cases(ranks)]
+    return [case for op in EXAMPLES.values() if op.traits.needs_rows for case in op.cases(ranks)]
 
 
 def edge_problems(ranks, where):
@@ -127,3 +130,33 @@ def bare_group():
     group = dist.ProcessGroup(store, own, size())
     group._register_backend(torch.device("cpu"), gloo, dist.ProcessGroupGloo(store, own, size()))
     return group
+
+
+START = """
+import atexit, os, sys, torch, torch.distributed as dist
+rank, folder, last_words = int(sys.argv[1]), sys.argv[2], []
+atexit.register(lambda: [speak() for speak in last_words])  # runs after commkit's own handler
+import commkit
+
+def start(world):
+    dist.init_process_group("gloo", init_method=f"file://{folder}/{world}", rank=rank, world_size=2)
+
+def add():
+    assert commkit.all_reduce(torch.ones(1)) == 2
+"""
+
+
+def run_on_two_ranks(program, folder, on_gpu=False, **env):
+    """Each rank's exit status, output and errors."""
+    env = os.environ | {"GLOO_SOCKET_IFNAME": "lo"} | env
+    if not on_gpu:
+        env["CUDA_VISIBLE_DEVICES"] = ""
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    commands = [[sys.executable, "-c", START + program, rank, folder] for rank in "01"]
+    processes = [subprocess.Popen(command, env=env, **pipes) for command in commands]
+    try:
+        texts = [process.communicate(timeout=120) for process in processes]
+    finally:
+        for process in processes:
+            process.kill()
+    return [(process.returncode, *text) for process, text in zip(processes, texts, strict=True)]

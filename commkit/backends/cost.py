@@ -6,7 +6,7 @@ rest are estimates from link rates. `commkit tune` replaces them all with measur
 
 from dataclasses import dataclass
 
-from commkit.call import Call
+from commkit.core.call import Call
 from commkit.group.topology import Topology
 
 LAUNCH_US = 2.5  # about one short kernel in a graph, on an H100

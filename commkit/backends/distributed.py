@@ -11,69 +11,76 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from commkit import _torch
 from commkit.backends import cost
-from commkit.backends.base import BuiltIn
-from commkit.call import FLOATS, Call, Runner, split_evenly
-from commkit.dense import as_bytes
+from commkit.backends.built_in import BuiltIn
+from commkit.core import torch_private
+from commkit.core.call import FLOATS, Call, Runner
+from commkit.core.numerics import reduce_in_order
+from commkit.core.shapes import split_evenly
+from commkit.core.tensors import as_bytes
 from commkit.group.communicators import Communicator
 from commkit.group.group import Group
-from commkit.numerics import reduce_in_order
 
 _GATHER_WHOLE_BYTES = 64 << 10  # below about this, one trip beats the fewer bytes of two
 _NATIVE_DTYPES = (*FLOATS, torch.float64, torch.int32, torch.int64)
 
 
 def _trade(
-    link: Communicator, x: Tensor, out: Tensor, sent: list[int], received: list[int]
+    communicator: Communicator, x: Tensor, out: Tensor, sent: list[int], received: list[int]
 ) -> None:
     to_us, from_us = ([n * x.itemsize for n in sizes] for sizes in (received, sent))
-    dist.all_to_all_single(as_bytes(out), as_bytes(x), to_us, from_us, link.peers)
+    dist.all_to_all_single(as_bytes(out), as_bytes(x), to_us, from_us, communicator.peers)
 
 
-def _gather(link: Communicator, x: Tensor, out: Tensor, sizes: list[int]) -> None:
+def _gather(communicator: Communicator, x: Tensor, out: Tensor, sizes: list[int]) -> None:
     if len(set(sizes)) == 1:
-        _torch.all_gather_single(as_bytes(out), as_bytes(x), link.peers)
+        torch_private.all_gather_single(as_bytes(out), as_bytes(x), communicator.peers)
     else:
-        _trade(link, x.view(-1).repeat(len(sizes)), out, [x.numel()] * len(sizes), sizes)
+        _trade(communicator, x.view(-1).repeat(len(sizes)), out, [x.numel()] * len(sizes), sizes)
 
 
-def _scatter_in_order(link: Communicator, x: Tensor, sizes: list[int], op: str) -> Tensor:
-    ours = sizes[link.group.rank]
-    _trade(link, x, terms := x.new_empty((len(sizes), ours)), sizes, [ours] * len(sizes))
+def _scatter_in_order(communicator: Communicator, x: Tensor, sizes: list[int], op: str) -> Tensor:
+    ours = sizes[communicator.group.rank]
+    terms = x.new_empty((len(sizes), ours))
+    _trade(communicator, x, terms, sizes, [ours] * len(sizes))
     return reduce_in_order(terms.unbind(), op)
 
 
-def _all_reduce(link: Communicator, call: Call, in_order: bool, x: Tensor, out: Tensor) -> None:
+def _all_reduce(
+    communicator: Communicator, call: Call, in_order: bool, x: Tensor, out: Tensor
+) -> None:
     if not in_order:
-        dist.all_reduce(out.copy_(x), getattr(dist.ReduceOp, call.reduce_op), link.peers)
+        dist.all_reduce(out.copy_(x), getattr(dist.ReduceOp, call.reduce_op), communicator.peers)
     elif call.nbytes <= _GATHER_WHOLE_BYTES:
-        _gather(link, x, terms := x.new_empty((call.ranks, call.numel)), [call.numel] * call.ranks)
+        terms = x.new_empty((call.ranks, call.numel))
+        _gather(communicator, x, terms, [call.numel] * call.ranks)
         out.view(-1).copy_(reduce_in_order(terms.unbind(), call.reduce_op))
     else:
         sizes = list(split_evenly(call.numel, call.ranks))
-        _gather(link, _scatter_in_order(link, x, sizes, call.reduce_op), out, sizes)
+        _gather(communicator, _scatter_in_order(communicator, x, sizes, call.reduce_op), out, sizes)
 
 
-def _reduce_scatter(link: Communicator, call: Call, in_order: bool, x: Tensor, out: Tensor) -> None:
+def _reduce_scatter(
+    communicator: Communicator, call: Call, in_order: bool, x: Tensor, out: Tensor
+) -> None:
     if in_order:
-        out.view(-1).copy_(_scatter_in_order(link, x, call.sizes(), "SUM"))
+        out.view(-1).copy_(_scatter_in_order(communicator, x, call.sizes(), call.reduce_op))
     else:
-        _torch.reduce_scatter_single(out.view(-1), x.view(-1), group=link.peers)
+        torch_private.reduce_scatter_single(out.view(-1), x.view(-1), group=communicator.peers)
 
 
-def _all_gather(link: Communicator, call: Call, _: bool, x: Tensor, out: Tensor) -> None:
-    _gather(link, x, out, call.sizes())
+def _all_gather(communicator: Communicator, call: Call, _: bool, x: Tensor, out: Tensor) -> None:
+    _gather(communicator, x, out, call.sizes())
 
 
-def _all_to_all(link: Communicator, call: Call, _: bool, x: Tensor, out: Tensor) -> None:
-    _trade(link, x, out, *call.trades())
+def _all_to_all(communicator: Communicator, call: Call, _: bool, x: Tensor, out: Tensor) -> None:
+    _trade(communicator, x, out, *call.trades())
 
 
-def _broadcast(link: Communicator, call: Call, _: bool, x: Tensor, out: Tensor) -> None:
-    if link.group.rank == call.detail and out.data_ptr() != x.data_ptr():
+def _broadcast(communicator: Communicator, call: Call, _: bool, x: Tensor, out: Tensor) -> None:
+    if communicator.group.rank == call.shared.root and out.data_ptr() != x.data_ptr():
         as_bytes(out).copy_(as_bytes(x))
-    dist.broadcast(as_bytes(out), group=link.peers, group_src=call.detail)
+    dist.broadcast(as_bytes(out), group=communicator.peers, group_src=call.shared.root)
 
 
 class DistributedBackend(BuiltIn):
@@ -98,7 +105,7 @@ class DistributedBackend(BuiltIn):
         """`run`, with the library's failures turned into the group's."""
 
     def why_unsupported(self, call: Call, algorithm: str, group: Group) -> str | None:
-        if call.run:
+        if call.stripe:
             return "it gathers along the first dimension"
         return super().why_unsupported(call, algorithm, group)
 
@@ -107,7 +114,7 @@ class DistributedBackend(BuiltIn):
         if algorithm == "ordered" or not call.adds or call.dtype not in _NATIVE_DTYPES:
             return True
         if call.counts:
-            return not (self.native_scatter and call.is_even)
+            return not (self.native_scatter and call.is_even and call.reduce_op == "SUM")
         return call.reduce_op not in ("SUM", "PRODUCT", "MIN", "MAX")
 
     def ordering_us(self, call: Call, algorithm: str, group: Group) -> float:
@@ -118,5 +125,7 @@ class DistributedBackend(BuiltIn):
         self.communicator(group)
 
     def bind(self, call: Call, algorithm: str, group: Group) -> Runner:
-        in_order, link = self.is_exact(call, algorithm), self.communicator(group)
-        return self.guarded(partial(self.natives[call.op], link, call, in_order), call, group)
+        in_order, communicator = self.is_exact(call, algorithm), self.communicator(group)
+        return self.guarded(
+            partial(self.natives[call.op], communicator, call, in_order), call, group
+        )

@@ -6,16 +6,18 @@ import importlib.util
 import torch
 from torch import Tensor
 
-from commkit.backends.base import BuiltIn
+from commkit.backends.built_in import Admission, BuiltIn, Policy
 from commkit.backends.self_test import check_known_answer, known_call
 from commkit.backends.windowed import why_no_peer_memory
-from commkit.call import FLOATS, NO_QUANTISER, NO_SOURCE, PACKET_BYTES, Call, Runner
-from commkit.config import log
+from commkit.core.call import FLOATS, NO_QUANTISER, NO_SOURCE, PACKET_BYTES, Call, Runner
+from commkit.core.config import log
 from commkit.errors import UnsupportedError
+from commkit.fusions.operands import as_arguments
 from commkit.fusions.params import FusedOutput, FusionParams
 from commkit.fusions.quantisers import FP8Static
 from commkit.fusions.sources import MoeFinalize, MoeReduce
-from commkit.group.group import Group, Resource
+from commkit.group.group import Group
+from commkit.group.resource import Resource
 
 _MAX_LAMPORT_BYTES = 2**31 - 2**21
 _MAX_ROW_PACKETS = 1024
@@ -95,7 +97,9 @@ def _width(call: Call) -> int:
 class FlashInferBackend(BuiltIn):
     name = "flashinfer"
     algorithms = ("one_shot", "two_shot")
-    only_when_named = True
+
+    def policy(self, group: Group) -> Policy:
+        return Policy(Admission.WHEN_NAMED)
 
     def why_unavailable(self, group: Group) -> str | None:
         if reason := why_no_peer_memory(group):
@@ -116,7 +120,7 @@ class FlashInferBackend(BuiltIn):
         if fusion is None:
             return None
         # Its FP4 is zeros below sm_100, and its group scales have another format.
-        is_norm = fusion.epilogue.name == "rms_norm" and not (fusion.sharded or call.wide_weights)
+        is_norm = fusion.epilogue == "rms_norm" and not (fusion.sharded or call.wide_weights)
         if not is_norm or fusion.quantiser.path not in _NORM_PATTERNS:
             return "it has no such pattern"
         is_usual = fusion.quantiser == NO_QUANTISER and call.dtype != torch.float32
@@ -152,7 +156,8 @@ class FlashInferBackend(BuiltIn):
             rows, output = x.view(-1, width), out.view(-1, width)
             comm.allreduce_fusion(rows, workspace, patterns.kAllReduce, output=output, **options)
 
-        def fused(x: Tensor | None, params: FusionParams, out: FusedOutput) -> None:
+        def fused(*operands: Tensor | None) -> None:
+            x, params, out = as_arguments(call, operands)
             assert call.fusion and out.residual is not None
             pattern, source, more = _source(x, params, out)
             comm.allreduce_fusion(

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from commkit.backends import cost
 from commkit.backends.distributed import DistributedBackend
-from commkit.call import Call, Runner
+from commkit.core.call import Call, Runner
+from commkit.core.op import traffic_of
 from commkit.errors import CommTimeoutError, UnsupportedError
 from commkit.group.communicators import Communicator, GlooCommunicator
 from commkit.group.group import Group, is_capturing
@@ -21,7 +22,8 @@ class GlooBackend(DistributedBackend):
         return None if dist.is_gloo_available() else "this build of torch has no gloo"
 
     def estimate_us(self, call: Call, algorithm: str, group: Group) -> float | None:
-        link, (trips, sent, _) = cost.LINKS["cpu"], call.operation.traffic(call)
+        link = cost.LINKS["cpu"]
+        trips, sent, _ = traffic_of(call)
         if not self.is_exact(call, algorithm):  # a ring
             return cost.transfer_us(link, 2 * (group.size - 1), sent)
         if call.counts and len(group.topology.hosts) > 1:  # a message for each peer

@@ -4,11 +4,11 @@ from functools import partial
 
 from torch import Tensor
 
-from commkit.backends.base import BuiltIn
-from commkit.call import Call, Runner
-from commkit.dense import as_bytes
+from commkit.backends.built_in import BuiltIn
+from commkit.core.call import Call, Runner
+from commkit.core.numerics import reduce_in_order
+from commkit.core.tensors import as_bytes
 from commkit.group.group import Group
-from commkit.numerics import reduce_in_order
 
 
 def _reduce(call: Call, x: Tensor, out: Tensor) -> None:

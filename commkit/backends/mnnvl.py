@@ -1,12 +1,15 @@
 """commkit's kernels on a multicast window, within a host or across one NVLink domain."""
 
-from commkit import cuda
 from commkit.backends import cost
+from commkit.backends.built_in import Admission, Policy, unless_peer_access_is_off
 from commkit.backends.self_test import check_mixed_calls
 from commkit.backends.windowed import WindowedBackend
-from commkit.call import Call
+from commkit.core import cuda
+from commkit.core.call import Call
+from commkit.core.op import traffic_of
 from commkit.group.group import Group
 from commkit.kernels.launcher import why_no_kernels
+from commkit.kernels.specs import protocols_of
 from commkit.memory.vmm import VmmWindow
 
 MAX_RANKS = 72
@@ -17,7 +20,11 @@ _STORE_US = 0.02  # an estimate for issuing one more store in each thread
 
 class MnnvlBackend(WindowedBackend):
     name = "mnnvl"
-    multicast = must_be_measured = True
+    multicast = True
+
+    def policy(self, group: Group) -> Policy:
+        """It has never run on the hardware that it is for."""
+        return unless_peer_access_is_off(group, Admission.ONCE_MEASURED)
 
     def why_unavailable(self, group: Group) -> str | None:
         topology = group.topology
@@ -39,7 +46,7 @@ class MnnvlBackend(WindowedBackend):
         return "in_switch" if algorithm == "two_shot" else algorithm
 
     def is_exact(self, call: Call, algorithm: str) -> bool:
-        return algorithm == "one_shot" or "two_shot" not in call.operation.protocols(call)
+        return algorithm == "one_shot" or "two_shot" not in protocols_of(call)
 
     def estimate_us(self, call: Call, algorithm: str, group: Group) -> float | None:
         link, ranks = cost.link_of(group.topology), group.size
@@ -48,8 +55,8 @@ class MnnvlBackend(WindowedBackend):
                 link, _IN_SWITCH_TRIPS, call.nbytes * (1 + 1 / ranks), _IN_SWITCH_EFFICIENCY
             )
         # A rank sends once but still receives from all, itself too. What it saves is stores.
-        trips, received, fans_out = call.operation.traffic(call)
-        if "one_shot" in call.operation.protocols(call):
+        trips, received, fans_out = traffic_of(call)
+        if "one_shot" in protocols_of(call):
             trips, received = 1, call.nbytes * ranks
         saved_us = _STORE_US * (ranks - 3 if fans_out else -1)
         return cost.transfer_us(link, trips, received) - saved_us

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from commkit.backends import cost
 from commkit.backends.distributed import DistributedBackend
-from commkit.call import Call, Runner
+from commkit.core.call import Call, Runner
+from commkit.core.op import traffic_of
 from commkit.errors import CommTimeoutError
 from commkit.group.communicators import NcclCommunicator, why_no_nccl
 from commkit.group.group import Group, is_capturing
@@ -26,10 +27,10 @@ class NcclBackend(DistributedBackend):
 
     def estimate_us(self, call: Call, algorithm: str, group: Group) -> float | None:
         topology, link = group.topology, cost.link_of(group.topology)
-        sent = call.operation.traffic(call).sent
+        sent = traffic_of(call).sent
         if topology.link != "shared" and not call.counts:
             sent = min(sent, 2 * call.nbytes)  # a ring passes a broadcast on
-        if topology.link == "network" and call.operation.takes_uneven_rows:
+        if topology.link == "network" and call.traits.takes_uneven_rows:
             # Uneven rows go to each peer apart, and a size class does not say if they are even.
             remote = group.size - len(topology.hosts[0])
             trips: float = 2 + remote * _TRIPS_PER_PEER

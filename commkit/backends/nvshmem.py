@@ -7,19 +7,21 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from commkit import cuda
 from commkit.backends import cost
-from commkit.backends.base import BuiltIn
+from commkit.backends.built_in import Admission, BuiltIn, Policy, unless_peer_access_is_off
+from commkit.backends.nvshmem_memory import TEAM_WORLD, HeapWindow, Library, running_as
 from commkit.backends.self_test import check_known_answer, known_call
 from commkit.backends.windowed import WindowedBackend, why_no_peer_memory
-from commkit.call import PACKET_BYTES, Binder, Call, Runner
-from commkit.dense import as_bytes
-from commkit.group.group import Group, Resource
+from commkit.core import cuda
+from commkit.core.call import PACKET_BYTES, Binder, Call, Runner
+from commkit.core.op import traffic_of
+from commkit.core.tensors import as_bytes
+from commkit.group.group import Group
 from commkit.group.membership import current_world
+from commkit.group.resource import Resource
 from commkit.group.topology import under_mps
 from commkit.kernels.launcher import why_no_kernels
 from commkit.kernels.plans import why_no_float_sum
-from commkit.memory.nvshmem import TEAM_WORLD, HeapWindow, Library, running_as
 from commkit.memory.workspace import Workspace, workspace_bytes
 
 _STAGING_BYTES = 4 << 20  # each way
@@ -85,7 +87,12 @@ class NvshmemBackend(WindowedBackend):
         "token_all_gather": _all_gather,
         "all_to_all_single": _all_to_all,
     }
-    may_end_the_process = True
+
+    def policy(self, group: Group) -> Policy:
+        """It can end the process when it fails, so it is never a fallback."""
+        if group.has_lost_a_provider:
+            return Policy(Admission.WHEN_NAMED, "another provider has failed")
+        return unless_peer_access_is_off(group, Admission.ONCE_MEASURED)
 
     def why_unavailable(self, group: Group) -> str | None:
         if not group.topology.on_gpu:
@@ -96,7 +103,7 @@ class NvshmemBackend(WindowedBackend):
             return "ranks share a GPU without MPS, where an NVSHMEM collective ends the process"
         world = current_world()
         whole = world is not None and group.name == f"group {tuple(range(world.size()))}"
-        if group.is_link or (not whole and running_as() != (group.rank, group.size)):
+        if group.is_pair or (not whole and running_as() != (group.rank, group.size)):
             return (
                 "NVSHMEM's state is global to the process, so commkit starts it for the world only"
             )
@@ -105,7 +112,7 @@ class NvshmemBackend(WindowedBackend):
     def why_unsupported(self, call: Call, algorithm: str, group: Group) -> str | None:
         if algorithm != "native":
             return _why_native_only(group) or super().why_unsupported(call, algorithm, group)
-        if call.splits:
+        if call.has_splits:
             return "NVSHMEM's all-to-all is even"
         return BuiltIn.why_unsupported(self, call, algorithm, group) or why_no_float_sum(call)
 
@@ -115,7 +122,7 @@ class NvshmemBackend(WindowedBackend):
     def estimate_us(self, call: Call, algorithm: str, group: Group) -> float | None:
         if algorithm != "native":
             return super().estimate_us(call, algorithm, group)
-        link, sent = cost.link_of(group.topology), call.operation.traffic(call).sent
+        link, sent = cost.link_of(group.topology), traffic_of(call).sent
         return _NATIVE_BASE_US + cost.transfer_us(link, 2 * group.size, sent, _NATIVE_EFFICIENCY)
 
     def could_win(self, group: Group) -> bool:

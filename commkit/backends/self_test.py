@@ -8,7 +8,8 @@ from collections.abc import Callable, Iterator, Sequence
 import torch
 
 from commkit.backends.base import CommBackend
-from commkit.call import Call, Runner, split_evenly
+from commkit.core.call import Call, Runner
+from commkit.core.shapes import split_evenly
 from commkit.errors import UnsupportedError
 from commkit.group.group import Group
 from commkit.kernels import loader
@@ -68,7 +69,8 @@ def check_mixed_calls(group: Group, provider: CommBackend, workspace: Workspace 
             if call.counts:
                 ours = expected.split(list(call.counts))[group.rank]
                 x, expected = (x, ours) if call.adds else (ours, expected)
-            runners[which](x, out := torch.full_like(expected, torch.nan))
+            out = torch.full_like(expected, torch.nan)
+            runners[which](x, out)
             wrong += (out != expected).any()
         if wrong:
             raise UnsupportedError(f"{int(wrong)} of {_MIXED_CALLS} calls gave wrong values")

@@ -5,14 +5,15 @@ from typing import ClassVar
 
 from torch import Tensor
 
-from commkit.backends.base import BuiltIn
+from commkit.backends.built_in import BuiltIn
 from commkit.backends.self_test import check_known_answer, known_call
-from commkit.call import FLOATS, NO_QUANTISER, NO_SOURCE, Call, Runner
-from commkit.dense import address
-from commkit.fusions.params import FusedOutput, FusionParams
+from commkit.backends.shm_memory import MAX_RANKS, Kind, SharedMemory, why_no_core
+from commkit.core.call import FLOATS, NO_QUANTISER, NO_SOURCE, Call, Runner
+from commkit.core.numerics import reduce_in_order
+from commkit.core.op import traffic_of
+from commkit.core.tensors import address
+from commkit.fusions.operands import named_operands
 from commkit.group.group import Group
-from commkit.memory.shared import MAX_RANKS, Kind, SharedMemory, why_no_core
-from commkit.numerics import reduce_in_order
 
 _BASE_US, _BYTES_PER_US = 8.0, 4e3  # measured with two ranks on a 2 GHz Xeon
 
@@ -26,7 +27,8 @@ def _in_torch(move: Runner, call: Call, elements: int) -> Runner:
     """For a reduction that the core has no arithmetic for."""
 
     def run(x: Tensor, out: Tensor) -> None:
-        move(x, terms := x.new_empty((call.ranks, elements)))
+        terms = x.new_empty((call.ranks, elements))
+        move(x, terms)
         out.view(-1).copy_(reduce_in_order(terms.unbind(), call.reduce_op))
 
     return run
@@ -56,7 +58,7 @@ def _all_gather(memory: SharedMemory, call: Call, rank: int) -> Runner:
 
 
 def _broadcast(memory: SharedMemory, call: Call, rank: int) -> Runner:
-    sizes = [call.numel * (each == call.detail) for each in range(call.ranks)]
+    sizes = [call.numel if each == call.shared.root else 0 for each in range(call.ranks)]
     return _plain(memory, call, Kind.ALL_GATHER, sizes)
 
 
@@ -68,10 +70,21 @@ def _all_to_all(memory: SharedMemory, call: Call, rank: int) -> Runner:
 def _norm(memory: SharedMemory, call: Call, rank: int) -> Runner:
     run = memory.bind(call, Kind.ALL_REDUCE_NORM, [call.nbytes, call.columns])
 
-    def fused(x: Tensor, p: FusionParams, out: FusedOutput) -> None:
-        add_in = p.add_in if p.add_in is None else p.add_in.expand_as(x).contiguous()
-        tensors = x, out.reduced, p.residual, add_in, p.norm_weight, out.residual, out.norm
-        run(*map(address, tensors), p.eps, p.weight_bias)
+    def fused(*operands: Tensor | None) -> None:
+        inputs, out = named_operands(operands)
+        x, add_in = inputs.tensor, inputs.add_in
+        if x is not None and add_in is not None:
+            add_in = add_in.expand_as(x).contiguous()
+        tensors = (
+            x,
+            out.reduced,
+            inputs.residual,
+            add_in,
+            inputs.norm_weight,
+            out.residual,
+            out.norm,
+        )
+        run(*map(address, tensors), call.shared.eps, call.shared.weight_bias)
 
     return fused
 
@@ -99,14 +112,14 @@ class ShmBackend(BuiltIn):
 
     def why_unsupported(self, call: Call, algorithm: str, group: Group) -> str | None:
         if fusion := call.fusion:
-            parts = fusion.source, fusion.epilogue.name, fusion.quantiser, fusion.sharded
+            parts = fusion.source, fusion.epilogue, fusion.quantiser, fusion.sharded
             is_usual = call.dtype in FLOATS and not call.wide_weights
             if parts != (NO_SOURCE, "rms_norm", NO_QUANTISER, False) or not is_usual:
                 return "of the fusions it has only residual + RMSNorm, all in one dtype"
         return super().why_unsupported(call, algorithm, group)
 
     def estimate_us(self, call: Call, algorithm: str, group: Group) -> float | None:
-        return _BASE_US + call.operation.traffic(call).sent / _BYTES_PER_US
+        return _BASE_US + traffic_of(call).sent / _BYTES_PER_US
 
     def set_up(self, group: Group) -> None:
         runner = self.bind(known_call(group.size), "default", group)

@@ -1,13 +1,16 @@
 """What the providers share that run commkit's CUDA kernels on a window."""
 
 from commkit.backends import cost
-from commkit.backends.base import BuiltIn
+from commkit.backends.built_in import Admission, BuiltIn, Policy, unless_peer_access_is_off
 from commkit.backends.self_test import check_known_answer, known_call
-from commkit.call import Binder, Call, Runner, size_class
-from commkit.cuda import NEEDS_CUDA
+from commkit.core.call import Binder, Call, Runner
+from commkit.core.cuda import NEEDS_CUDA
+from commkit.core.op import traffic_of
+from commkit.core.size_classes import size_class
 from commkit.group.group import Group
-from commkit.kernels import plans
+from commkit.kernels import plans, specs
 from commkit.kernels.launcher import launcher_of
+from commkit.kernels.specs import protocols_of
 from commkit.memory.workspace import Workspace, shared_workspace
 
 MAX_RANKS_ON_HOST = 8
@@ -43,8 +46,10 @@ class WindowedBackend(BuiltIn):
     """It runs each op that has a kernel."""
 
     algorithms: tuple[str, ...] = ("one_shot", "two_shot")
-    needs_peer_access = True
     multicast = False
+
+    def policy(self, group: Group) -> Policy:
+        return unless_peer_access_is_off(group, Admission.AUTOMATIC)
 
     def workspace(self, group: Group) -> Workspace:
         return shared_workspace(group)
@@ -53,12 +58,12 @@ class WindowedBackend(BuiltIn):
         return algorithm
 
     def plan(self, call: Call, algorithm: str, target: plans.Target) -> plans.Plan | str:
-        """Or why there is none."""
+        """The plan of the call's size class, or why there is none."""
         if algorithm == "direct" and not call.direct:
             return "it takes calls on tensors from commkit.empty; docs/api.md says which"
         target = target._replace(multicast=True) if self.multicast else target
         largest = size_class(call)
-        plan = plans.plan_or_refusal(largest, self.protocol(algorithm), target)
+        plan = specs.plan_or_refusal(largest, self.protocol(algorithm), target)
         if call.fusion and isinstance(plan, plans.Plan):
             rows = max(largest.counts, default=largest.rows)
             if plan.pool.channels < min(rows, target.hardware.sms // 2):
@@ -70,12 +75,14 @@ class WindowedBackend(BuiltIn):
         return plan if isinstance(plan, str) else None
 
     def estimate_us(self, call: Call, algorithm: str, group: Group) -> float | None:
-        link, (trips, sent, _) = cost.link_of(group.topology), call.operation.traffic(call)
-        own = algorithm if algorithm in call.operation.protocols(call) else ""
+        link = cost.link_of(group.topology)
+        trips, sent, _ = traffic_of(call)
+        own = algorithm if algorithm in protocols_of(call) else ""
         efficiencies = _EFFICIENCIES[group.topology.link]
         if own == "direct":
-            is_pair = group.topology.link == "shared" and group.size == 2  # whose fences are short
-            return cost.transfer_us(link, _DIRECT_TRIPS / (1 + is_pair), sent, efficiencies[own])
+            has_short_fences = group.topology.link == "shared" and group.size == 2
+            waits = _DIRECT_TRIPS / 2 if has_short_fences else _DIRECT_TRIPS
+            return cost.transfer_us(link, waits, sent, efficiencies[own])
         if own == "staged":
             waits = trips * _STAGED_TRIPS_PER_BARRIER + group.size * _STAGED_TRIPS_PER_RANK
             return cost.transfer_us(link, waits, sent, efficiencies[own])

@@ -7,18 +7,19 @@ from pathlib import Path
 
 from tqdm import tqdm
 
-from commkit.call import OPS
+from commkit.cases.problem import EXAMPLES
 from commkit.cli import options, workloads
 from commkit.cli.options import Row
 from commkit.cli.world import hardware, open_world
-from commkit.selection.router import check_backend
+from commkit.core.catalog import CATALOG
+from commkit.selection.registry import parse_backend
 
 _COLUMNS = "{:>7} {:>11}  {:<20} {:>10} {:>11} {:>10} {:>9}  {}"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    help = f"one of {', '.join(OPS)} (default: all_reduce)"
-    parser.add_argument("--op", choices=OPS, default="all_reduce", metavar="OP", help=help)
+    help = f"one of {', '.join(CATALOG)} (default: all_reduce)"
+    parser.add_argument("--op", choices=CATALOG, default="all_reduce", metavar="OP", help=help)
     options.add_sweep(parser)
     parser.add_argument("--backend", help="a provider, or provider:algorithm (default: automatic)")
     parser.add_argument("--json", type=options.output_path, metavar="FILE", help="write the rows")
@@ -26,7 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    check_backend(args.backend)
+    parse_backend(args.backend)
     if args.plot and not importlib.util.find_spec("matplotlib"):
         raise ValueError("--plot needs matplotlib; install commkit[plot]")
     rows = []
@@ -35,7 +36,7 @@ def run(args: argparse.Namespace) -> int:
         for tokens in tqdm(
             world.tokens(args.tokens), args.op, leave=False, disable=not world.speaks
         ):
-            case = OPS[args.op].workload(
+            case = EXAMPLES[args.op].workload(
                 tokens, args.hidden, options.DTYPES[args.dtype], world.size
             )
             row = {"op": args.op, "ranks": world.size, "tokens": tokens, "hidden": args.hidden}

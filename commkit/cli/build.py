@@ -7,17 +7,18 @@ import re
 
 from tqdm import tqdm
 
+from commkit.api.lifetime import largest_calls
 from commkit.backends.ipc import IpcBackend
 from commkit.backends.mnnvl import MAX_RANKS, MnnvlBackend
 from commkit.backends.self_test import known_call
 from commkit.backends.windowed import MAX_RANKS_ON_HOST, WindowedBackend
-from commkit.call import Call, size_classes_up_to
 from commkit.cli import options
-from commkit.config import read_config
+from commkit.core.call import Call
+from commkit.core.config import read_config
+from commkit.core.size_classes import size_classes_up_to
 from commkit.errors import CommError
 from commkit.fusions.params import FusionOp, FusionParams
 from commkit.kernels import compiler, plans
-from commkit.lifetime import largest_calls
 
 _USUAL_SMS = {80: 108, 86: 84, 89: 142, 90: 132, 100: 148, 103: 148, 120: 188}
 _LINKS = "nvlink", "pcie", "shared"  # NVSwitch has the kernels of the first
@@ -49,10 +50,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def sources_for(calls: list[Call], target: plans.Target) -> set[str]:
     """Of every algorithm, since the host's links and its tuning decide among them."""
-    providers: list[WindowedBackend] = [IpcBackend()] * (target.ranks <= MAX_RANKS_ON_HOST)
-    if (
-        target.hardware.capability // 10 in (9, 10) and not target.paced
-    ):  # the generations with NVSwitch multicast
+    providers: list[WindowedBackend] = []
+    if target.ranks <= MAX_RANKS_ON_HOST:
+        providers.append(IpcBackend())
+    may_multicast = target.hardware.capability // 10 in (9, 10)  # the generations with NVSwitch
+    if may_multicast and not target.paced:
         providers.append(MnnvlBackend())
     classes = {each for call in calls for each in size_classes_up_to(call)}
     found = [p.plan(call, a, target) for p in providers for a in p.algorithms for call in classes]

@@ -11,11 +11,12 @@ from pathlib import Path
 
 import torch
 
-from commkit.call import OPS
-from commkit.cases import Case, Problem
+from commkit.cases.case import Case
+from commkit.cases.problem import EXAMPLES, Problem
 from commkit.cli import options, qualify
 from commkit.cli.options import Row
 from commkit.cli.world import hardware, open_world, world_group
+from commkit.core.catalog import CATALOG
 from commkit.errors import UnsupportedError
 from commkit.selection.router import router_of
 from commkit.testing.conformance import check_cases
@@ -41,15 +42,15 @@ def _try_provider(name: str) -> Row:
     group = world_group()
     router, case = router_of(group), Case("all_reduce", (4, 1024))
     call = Problem(case, group.size, "meta").call
-    usable = [option for option in router.options(call, name) if not option.refusal]
-    if not router.unavailable[name] and all(option.us is None for option in usable):
+    usable = [option for option in router.ranking.options(call, name) if not option.refusal]
+    if not router.availability.unavailable[name] and all(option.us is None for option in usable):
         return {"works": None, "failed": False, "status": "available when named; not tested"}
-    is_present = not router.unavailable[name]
-    if not router.set_up(name):
+    is_present = not router.availability.unavailable[name]
+    if not router.availability.set_up(name):
         return {
             "works": False,
             "failed": is_present,
-            "status": f"unavailable: {router.unavailable[name]}",
+            "status": f"unavailable: {router.availability.unavailable[name]}",
         }
     try:
         for option in usable:
@@ -63,7 +64,7 @@ def _try_provider(name: str) -> Row:
 
 def _route(op: str, tokens: int) -> str:
     group = world_group()
-    case = OPS[op].workload(tokens, _HIDDEN, torch.bfloat16, group.size)
+    case = EXAMPLES[op].workload(tokens, _HIDDEN, torch.bfloat16, group.size)
     call = Problem(case, group.size, "meta").call
     try:
         return router_of(group).choose(call).label
@@ -73,7 +74,9 @@ def _route(op: str, tokens: int) -> str:
 
 def _examine() -> Row:
     group = world_group()
-    providers = {name: _try_provider(name) for name in list(router_of(group).unavailable)}
+    providers = {
+        name: _try_provider(name) for name in list(router_of(group).availability.unavailable)
+    }
     verdicts = [provider["status"] for provider in providers.values()]
     passed = "works" in verdicts and not any(verdict.startswith("WRONG") for verdict in verdicts)
     return {
@@ -87,7 +90,7 @@ def _examine() -> Row:
         "environment": {k: v for k, v in os.environ.items() if k.startswith("COMMKIT_")},
         "providers": providers,
         "self_test": "passed" if passed else "failed",
-        "routes": {op: {tokens: _route(op, tokens) for tokens in _TOKENS} for op in OPS},
+        "routes": {op: {tokens: _route(op, tokens) for tokens in _TOKENS} for op in CATALOG},
     }
 
 

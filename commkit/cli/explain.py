@@ -4,10 +4,11 @@ import argparse
 import json
 
 from commkit.backends.windowed import WindowedBackend
-from commkit.call import OPS, Call
-from commkit.cases import Problem
+from commkit.cases.problem import EXAMPLES, Problem
 from commkit.cli import options
 from commkit.cli.options import Row
+from commkit.core.call import Call
+from commkit.core.catalog import CATALOG
 from commkit.group.described import TOPOLOGIES, DescribedGroup
 from commkit.kernels.launcher import launcher_of
 from commkit.kernels.plans import Plan, WindowView
@@ -29,8 +30,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--topology", type=_topology, choices=TOPOLOGIES, required=True, metavar="NAME", help=help
     )
-    help = f"one of {', '.join(OPS)} (default: all_reduce)"
-    parser.add_argument("--op", choices=OPS, default="all_reduce", metavar="OP", help=help)
+    help = f"one of {', '.join(CATALOG)} (default: all_reduce)"
+    parser.add_argument("--op", choices=CATALOG, default="all_reduce", metavar="OP", help=help)
     options.add_numbers(parser, "--tokens", _TOKENS, "rows (default: 1 to 8192)")
     parser.add_argument("--hidden", type=options.positive, default=7168, help="default: 7168")
     options.add_dtype(parser)
@@ -52,7 +53,7 @@ def _blocks(call: Call, backend: str, algorithm: str, group: DescribedGroup) -> 
 
 
 def _row(args: argparse.Namespace, tokens: int, group: DescribedGroup) -> Row:
-    case = OPS[args.op].workload(tokens, args.hidden, options.DTYPES[args.dtype], group.size)
+    case = EXAMPLES[args.op].workload(tokens, args.hidden, options.DTYPES[args.dtype], group.size)
     call = Problem(case, group.size, "meta").call
     chosen = router_of(group).choose(call)
     return {
@@ -70,14 +71,16 @@ def _row(args: argparse.Namespace, tokens: int, group: DescribedGroup) -> Row:
 def run(args: argparse.Namespace) -> int:
     topology = TOPOLOGIES[args.topology]
     group = DescribedGroup(
-        args.topology, topology.among([0, 1]) if OPS[args.op].on_links else topology
+        args.topology, topology.among([0, 1]) if CATALOG[args.op].on_pairs else topology
     )
     rows = [_row(args, tokens, group) for tokens in args.tokens]
     print(f"{args.op}, {args.dtype}, hidden {args.hidden}: {group.topology}")
     print(_COLUMNS.format("tokens", "bytes", "route", "blocks", "us", "").rstrip())
     for row in rows:
         us = "-" if row["us"] is None else f"{row['us']:.1f}"
-        notes = ("measured" if row["measured"] else "modelled") + ", in steps" * row["in_steps"]
+        notes = "measured" if row["measured"] else "modelled"
+        if row["in_steps"]:
+            notes += ", in steps"
         cells = row["tokens"], f"{row['bytes']:,}", row["backend"], row["blocks"] or "-"
         print(_COLUMNS.format(*cells, us, notes))
     if args.json:

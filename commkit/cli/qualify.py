@@ -8,8 +8,8 @@ import torch
 from tqdm import tqdm
 
 import commkit
-from commkit.call import OPS
-from commkit.cases import Case, Problem
+from commkit.cases.case import Case
+from commkit.cases.problem import EXAMPLES, Problem
 from commkit.cli import workloads
 from commkit.cli.options import Row
 from commkit.cli.soak import FAULTS, soak
@@ -29,8 +29,8 @@ def _sample(ranks: int) -> list[Case]:
     """Of each op, its first and last conformance case and one of an engine's size."""
     return [
         case
-        for op in OPS.values()
-        if not op.on_links  # a pair has a group, and so providers, of its own
+        for op in EXAMPLES.values()
+        if not op.traits.on_pairs  # a pair has a group, and so providers, of its own
         for cases in [op.cases(ranks)]
         for case in (cases[0], cases[-1], op.workload(33, _HIDDEN, torch.bfloat16, ranks))
     ]
@@ -39,8 +39,8 @@ def _sample(ranks: int) -> list[Case]:
 def _labels(name: str, case: Case) -> list[str]:
     """The provider's algorithms that take the case, less other names for one of them."""
     group = world_group()
-    call = Problem(case, group.size, "meta").calls[group.rank]
-    usable = [o for o in router_of(group).options(call, name) if not o.refusal]
+    call = Problem(case, group.size, "meta").call_on(group.rank)
+    usable = [o for o in router_of(group).ranking.options(call, name) if not o.refusal]
     return list({o.label if o.us is None else o.us: o.label for o in usable[::-1]}.values())[::-1]
 
 
@@ -51,10 +51,10 @@ def _can_capture(name: str) -> bool:
 def _conformance(name: str) -> Row:
     group, provider = world_group(), registry.providers()[name]
     runs = []
-    router_of(group).set_up(name)
+    router_of(group).availability.set_up(name)
     with loader.together(group):
         for case in _sample(group.size):
-            call = Problem(case, group.size, "meta").calls[group.rank]
+            call = Problem(case, group.size, "meta").call_on(group.rank)
             for label in _labels(name, case):
                 router_of(group).bind(call, label)
                 runs.append(
@@ -73,7 +73,7 @@ def _conformance(name: str) -> Row:
 
 def _soak(name: str) -> Row:
     labels = _labels(name, Case("all_reduce", (1, _HIDDEN)))
-    graphs = _SOAK_GRAPHS * _can_capture(name)
+    graphs = _SOAK_GRAPHS if _can_capture(name) else 0
     found = soak(labels, _SOAK_TOKENS, _SOAK_REPLAYED if graphs else _SOAK_EAGER, graphs)
     return found | {"failures": [f"{found[what]} {what}" for what in FAULTS if found[what] > 0]}
 
@@ -110,9 +110,8 @@ def qualify(world: World, providers: dict[str, Row]) -> dict[str, Row]:
         name: {"verdict": "fail" if found["failed"] else "not tested", "reason": found["status"]}
         for name, found in providers.items()
     }
-    known = registry.providers()
     working = [name for name, found in providers.items() if found["works"]]
-    working.sort(key=lambda name: getattr(known.get(name), "may_end_the_process", False))
+    working.sort(key=lambda name: name == "nvshmem")  # last, as it can end the process
     steps = len(working) * len(_STEPS)
     progress = tqdm(total=steps, leave=False, disable=not world.speaks)
     with progress, contextlib.suppress(RankError):

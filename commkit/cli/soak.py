@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 import commkit
-from commkit import _torch
 from commkit.cli.world import world_group
+from commkit.core import torch_private
 
 HIDDEN = 1032
 STEPS_PER_GRAPH, EAGER_STEPS, PER_STEP = 60, 4, 9
@@ -51,7 +51,7 @@ class Soak:
         rows = self.rows.add_(37).remainder_(len(self.sums))[:tokens]
         x, total = self.table[rank, rows], self.sums[rows]
         if self.group.topology.on_gpu and self.own.random() < 0.2:
-            _torch.hold_stream(self.own.randrange(60_000))
+            torch_private.hold_stream(self.own.randrange(60_000))
 
         summed = commkit.all_reduce(x, None, backends[0])
         shard = commkit.token_reduce_scatter(x, None, counts, backends[1])
@@ -103,7 +103,7 @@ def soak(
 ) -> dict[str, int]:
     """Collective on the world. Each figure is the worst rank's, and those of FAULTS must be 0."""
     state = Soak(backends, tokens)
-    graphs = [state.capture() for _ in range(captures * state.group.topology.on_gpu)]
+    graphs = [state.capture() for _ in range(captures if state.group.topology.on_gpu else 0)]
     eager = [state.draw() for _ in range(50)]
     for step in eager:
         state.step(*step)

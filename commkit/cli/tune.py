@@ -6,17 +6,19 @@ import os
 
 from tqdm import tqdm
 
-from commkit.call import OPS
-from commkit.cases import Case, Problem
+from commkit.backends.built_in import Admission, BuiltIn
+from commkit.cases.case import Case
+from commkit.cases.problem import EXAMPLES, Problem
 from commkit.cli import options, workloads
 from commkit.cli.options import Row
 from commkit.cli.world import open_world, world_group
-from commkit.config import read_config
+from commkit.core.catalog import CATALOG
+from commkit.core.config import read_config
 from commkit.errors import CommError
-from commkit.selection import registry, tuning
+from commkit.selection import tuning
 from commkit.selection.router import router_of
 
-TUNABLE = [name for name, op in OPS.items() if not op.on_links]
+TUNABLE = [name for name, traits in CATALOG.items() if not traits.on_pairs]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -41,10 +43,15 @@ def _measure_all(case: Case) -> list[Row]:
     group = world_group()
     router, rows = router_of(group), []
     call = Problem(case, group.size, "meta").call
-    for name in router.available():
-        only_when_named = getattr(registry.providers().get(name), "only_when_named", False)
-        for option in router.options(call, name):
-            if option.refusal or only_when_named or not router.set_up(name):
+    for name in router.availability.usable():
+        provider = router.availability.providers[name]
+        if (
+            isinstance(provider, BuiltIn)
+            and provider.policy(group).admission is Admission.WHEN_NAMED
+        ):
+            continue
+        for option in router.ranking.options(call, name):
+            if option.refusal or not router.availability.set_up(name):
                 continue
             result = workloads.measure(case, option.label)
             if not result["correct"]:
@@ -67,7 +74,7 @@ def run(args: argparse.Namespace) -> int:
         cases = {
             Problem(case, world.size, "meta").call: case
             for op, count in itertools.product(args.op, tokens)
-            for case in [OPS[op].workload(count, args.hidden, dtype, world.size)]
+            for case in [EXAMPLES[op].workload(count, args.hidden, dtype, world.size)]
         }
         progress = tqdm(cases.values(), "tuning", leave=False, disable=not world.speaks)
         rows = [row for case in progress for row in world.run(_measure_all, case)]

@@ -7,10 +7,13 @@ import torch
 import torch.distributed as dist
 
 import commkit
-from commkit.cases import Case, Problem
+from commkit.cases.case import Case
+from commkit.cases.problem import Problem
+from commkit.cli.baselines import BASELINES
 from commkit.cli.options import Row
 from commkit.cli.timing import Timing, time_eager, time_graph
 from commkit.cli.world import world_group
+from commkit.core.op import traffic_of
 from commkit.selection.router import router_of
 
 
@@ -23,7 +26,7 @@ def measure(case: Case, backend: str | None) -> Row:
     """Checks the case against the reference on every rank, and times it."""
     group = world_group()
     problem = Problem(case, group.size, group.device, any_order=True)
-    call, result = problem.calls[group.rank], problem.run(group.rank, None, backend)
+    call, result = problem.call_on(group.rank), problem.run(group.rank, None, backend)
     try:
         problem.check(group.rank, result)
         wrong = False
@@ -38,7 +41,7 @@ def measure(case: Case, backend: str | None) -> Row:
         "backend": chosen.backend,
         "algorithm": chosen.algorithm,
         "us": timing.us,
-        "busbw_gbps": call.operation.traffic(call).sent / timing.us / 1e3,
+        "busbw_gbps": traffic_of(call).sent / timing.us / 1e3,
         "correct": not any(group.bootstrap.exchange("the check", wrong)),
     }
 
@@ -61,4 +64,4 @@ def measure_torch(case: Case) -> float:
     (name, peers), group = torch_baseline(), world_group()
     call, device = Problem(case, group.size, "meta").call, group.device if peers else "cpu"
     zeros = functools.partial(torch.zeros, dtype=call.dtype, device=device)
-    return timed(call.operation.baseline(call, zeros, peers), name == "NCCL").us
+    return timed(BASELINES[case.op](call, zeros, peers), name == "NCCL").us

@@ -4,16 +4,16 @@ import contextlib
 import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.distributed as dist
 
 import commkit
-from commkit.config import read_config
+from commkit.core.config import read_config
 from commkit.group.group import Group
 from commkit.group.membership import identify, join, resolve_device
 from commkit.group.topology import under_mps
-from commkit.ops.base import Function
 from commkit.testing import Ranks
 
 MAX_STARTED_RANKS = 48  # the most clients that MPS takes
@@ -24,7 +24,7 @@ class World:
     size: int
     on_gpu: bool
     speaks: bool  # one process prints and writes files
-    run: Function  # a function on every rank; returns one rank's result
+    run: Callable[..., Any]  # a function on every rank; returns one rank's result
 
     def tokens(self, given: list[int] | None) -> list[int]:
         return given or [1, 8, 32, 128, 512, 2048][: 6 if self.on_gpu else 5]
@@ -36,7 +36,7 @@ def world_group() -> Group:
 
 def hardware() -> str:
     topology = world_group().topology
-    return f"{topology}{' under MPS' * (topology.ranks_per_gpu > 1 and under_mps())}"
+    return f"{topology} under MPS" if topology.ranks_per_gpu > 1 and under_mps() else str(topology)
 
 
 def _without_traceback(function: Callable[..., object], *args: object) -> object:

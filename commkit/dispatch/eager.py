@@ -1,144 +1,172 @@
-"""Runs calls. One that has come before costs a dictionary look-up, an allocation and a launch."""
+"""Runs calls. One that has come before costs a dictionary look-up, an allocation and a launch.
 
-import logging
-from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, NamedTuple
+A new size is checked and bound anew. In a known size class that sends nothing and compiles nothing,
+so ranks may forget routes at different times, and a graph capture may meet a new one.
+"""
 
+import itertools
+import operator
+from collections import OrderedDict
+from collections.abc import Hashable
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
 from torch.distributed import ProcessGroup
 
-from commkit.call import Call, Place, Runner, Shape
-from commkit.config import log
-from commkit.errors import MismatchError
-from commkit.group.bootstrap import by_rank
-from commkit.group.group import Group, Resource
+from commkit.backends.base import BackendLike
+from commkit.core.call import PACKET_BYTES, Runner
+from commkit.core.op import DryRun, Inputs, Op, Options
+from commkit.core.tensors import overlap
+from commkit.core.torch_private import is_profiling
+from commkit.dispatch.observers import observed
+from commkit.dispatch.staging import Staging, check_outs
+from commkit.group.group import Group
 from commkit.group.membership import GroupLike, identify, with_group
-from commkit.selection.router import BackendLike, check_backend, router_of
+from commkit.group.resource import Resource
+from commkit.memory.heap import HEAPS, Heap, heap_holding
+from commkit.selection.registry import parse_backend
+from commkit.selection.router import router_of
 
-if TYPE_CHECKING:
-    from commkit.ops.base import Described, Op
-
-# Token counts come in endless combinations.
-MAX_ROUTES, MAX_SIZES = 8192, 2048  # in all, and of a route that takes any size
-
-Args = tuple[object, ...]
-Bind = Callable[[Call, Iterable[Shape | None]], Runner]  # the caller's shapes are for the log
-Route = Callable[..., object]  # from an op's arguments to its result
-Key = tuple["Op", object, BackendLike, object]  # the group's key, and last the op's own
+MAX_ROUTES = 4096  # token counts come in endless combinations
 
 
-class _InUse(NamedTuple):
-    """What an op's calls on one group and backend share."""
+_is_given = partial(operator.is_not, None)
 
-    place: Place
+
+class Route(NamedTuple):
+    """All that is kept of a call."""
+
     group: Group
-    bind: Bind
+    staging: Staging
+    runner: Runner
 
 
-routes: dict[Key, tuple[Group, Route]] = {}
-_in_use: dict[object, _InUse] = {}
-
-
-def forget_routes() -> None:
-    routes.clear()
-    _in_use.clear()
+routes: OrderedDict[Hashable, Route] = OrderedDict()  # the oldest first
 
 
 class _HasRoutes(Resource):
     """Routes hold a group's memory and threads, so they go when it closes."""
 
-    close = abandon = staticmethod(forget_routes)
+    def close(self) -> None:
+        routes.clear()
+
+    abandon = close
 
 
-def _group_key(group: object) -> object:
-    """It keeps no ProcessGroup alive, and does not take (0.0, 1.0) for (0, 1)."""
-    if isinstance(group, (tuple, list, range)):
-        return *group, *map(type, group)
+def run(
+    op: Op[Options],
+    group: GroupLike,
+    backend: BackendLike,
+    inputs: Inputs,
+    outs: Inputs,
+    options: Options,
+) -> list[Any]:
+    key: Hashable
+    try:
+        where = group if group is None else _group_key(group)
+        parts: list[object] = [op, where, backend, options, is_profiling()]
+        for x in inputs + outs:
+            if x is None:
+                parts.append(None)
+                continue
+            address = x.data_ptr()
+            parts += (  # all that decides a tensor's checks and copies
+                x.shape,
+                x.is_contiguous() or x.stride(),
+                x.dtype,
+                x.get_device(),
+                x.requires_grad,
+                x.is_neg(),
+                x.is_conj(),
+                address % PACKET_BYTES if address else None,
+            )
+        if HEAPS:
+            parts.append(_heap_of(op, inputs, outs, options))
+        key = tuple(parts)
+        route = routes.get(key)
+    except (AttributeError, RuntimeError, TypeError):  # unhashable, or as the checks will say
+        key = route = None
+    if route is None or route.group.failure or route.group.suspended:
+        if isinstance(group, DryRun):
+            return _dry_run(op, group, inputs, outs, options)
+        route = _resolve(op, group, backend, inputs, outs, options)
+        _keep(key, route)
+    return route.staging.run(route.runner, inputs, outs)
+
+
+def _group_key(group: object) -> Hashable:
+    """A key that keeps no ProcessGroup alive, and does not take (0.0, 1.0) for (0, 1)."""
     if isinstance(group, (ProcessGroup, Group)):
         return id(group)
-    raise TypeError
+    if isinstance(group, (tuple, list, range)):
+        return *group, *map(type, group)
+    raise TypeError("no key can stand for this group")
 
 
-def run(op: "Op", group: GroupLike, backend: BackendLike, args: Args) -> object:
-    key: Key | None
-    try:
-        key = op, group if group is None else _group_key(group), backend, op.key(*args)
-        live, route = routes.get(key) or (None, None)
-    except (AttributeError, RuntimeError, TypeError):  # unhashable, or as the checks will say
-        key = live = None
-    if live is None or live.failure or live.suspended:
-        route = _route(op, group, backend, args, key)
-    return route(*args)  # type: ignore[misc]
+def _heap_of(op: Op[Options], inputs: Inputs, outs: Inputs, options: Options) -> Heap | None:
+    """The heap that holds all that peers would reach, if no copy must stand for any of it."""
+    tensors = op.direct_operands(inputs, outs, options)
+    heap = heap_holding(tensors)
+    for a, b in itertools.combinations(tensors, 2) if heap else ():
+        if a.data_ptr() != b.data_ptr() and overlap(a, b):
+            return None
+    return heap
 
 
-def _route(op: "Op", group: GroupLike, backend: BackendLike, args: Args, key: Key | None) -> Route:
-    """Collective at a group's or a provider's first use."""
-    if key and (known := _in_use.get(key[:3])):
-        live = known.group
-        if not (live.failure or live.suspended):
-            described = op.describe(known.place, *args)
-            if described.device == live.device:
-                return _keep(key, live, _bind(op, known, described, args))
+def device_of(inputs: Inputs) -> torch.device:
+    return next(filter(_is_given, inputs)).device
+
+
+def _resolve(
+    op: Op[Options],
+    group: GroupLike,
+    backend: BackendLike,
+    inputs: Inputs,
+    outs: Inputs,
+    options: Options,
+) -> Route:
+    """Makes every check, and binds a runner. Collective at a group's or a provider's first use."""
     member = identify(group)
-    described, backend = op.describe(member.place, *args), check_backend(backend)
-    runs_on = op.member(member, *args)
+    call, outputs = op.describe(member.place, inputs, options)
+    device = device_of(inputs)
+    check_outs(op, outputs, outs, device)
+    backend = parse_backend(backend)
+    if pair := op.pair(member.place, options):
+        member = member.of_pair(*pair)
 
-    def first(live: Group) -> Route:
+    def bind(live: Group) -> Route:
+        heap = live.find(Heap)
+        is_direct = heap is not None and heap is _heap_of(op, inputs, outs, options)
+        direct = op.direct_operands(inputs, outs, options) if is_direct else ()
+        staging = Staging(op, outputs, inputs, outs, device, direct)
+        routed = call._replace(direct=True) if is_direct else call
         router = router_of(live)
+        runner = router.bind(routed, backend)
+        runner = observed(runner, op, routed, live, lambda: router.choose(routed, backend).label)
+        return Route(live, staging, runner)
 
-        def bind(call: Call, shapes: Iterable[Shape | None]) -> Runner:
-            run = router.bind(call, backend)
-            if log.isEnabledFor(logging.DEBUG):
-                _log_route(op, live, call, shapes, router.choose(call, backend).label)
-            return run
-
-        if live.config.check:
-            call = op.in_group(described.call, live, *args)
-            _compare_calls(live, call, op.summary(call, *args), router.choose(call, backend).label)
-        route = _bind(op, known := _InUse(member.place, live, bind), described, args)
-        if key is None or live.config.check or not live.in_use:  # a set-up needs with_group
-            return route
-        live.keep(_HasRoutes, _HasRoutes())
-        if runs_on is member:
-            _in_use[key[:3]] = known
-        return _keep(key, live, route)
-
-    return with_group(runs_on, described.device, first)
+    return with_group(member, device, bind)
 
 
-def _bind(op: "Op", known: _InUse, described: "Described", args: Args) -> Route:
-    call = op.in_group(described.call, known.group, *args)
-    if call is not described.call:
-        described = described._replace(call=call)
-    return op.route(described, known.bind, known.place, *args)
-
-
-def _keep(key: Key, group: Group, route: Route) -> Route:
+def _keep(key: Hashable, route: Route) -> None:
+    if key is None:
+        return
+    if not route.group.find(_HasRoutes):
+        route.group.keep(_HasRoutes, _HasRoutes())
     if len(routes) >= MAX_ROUTES:
-        forget_routes()
-    routes[key] = group, route
-    return route
+        routes.popitem(last=False)
+    routes[key] = route
 
 
-def _log_route(
-    op: "Op", group: Group, call: Call, shapes: Iterable[Shape | None], label: str
-) -> None:
-    where = f"{group.name}, rank {group.ranks[group.rank]}"
-    shown = [list(shape) for shape in shapes if shape is not None]
-    log.debug("%s: %s of %s, %s, runs on %s", where, op.name, shown, call.dtype, label)
-
-
-def _compare_calls(group: Group, call: Call, summary: str, label: str) -> None:
-    details = {
-        "op": call.reduce_op != "SUM" and call.reduce_op,
-        "counts": not call.is_even and list(call.counts),
-        "widths": call.widths,
-        "fusion": call.fusion,
-    }
-    shown = "".join(f", {name}={value}" for name, value in details.items() if value)
-    calls = group.bootstrap.exchange(
-        "a call", f"{call.op}({summary}, {call.dtype}{shown}) on {label}"
-    )
-    if len(set(calls)) > 1:
-        raise MismatchError(
-            f"ranks made different calls on {group.name}: {by_rank(calls, group.ranks)}"
-        )
+def _dry_run(
+    op: Op[Options], group: DryRun, inputs: Inputs, outs: Inputs, options: Options
+) -> list[Any]:
+    group.call, outputs = op.describe(group.place, inputs, options)
+    device = device_of(inputs)
+    check_outs(op, outputs, outs, device)
+    if group.runner:
+        return Staging(op, outputs, inputs, outs, device).run(group.runner, inputs, outs)
+    return [
+        None if y is None else torch.empty(y.shape, dtype=y.dtype, device="meta") for y in outputs
+    ]

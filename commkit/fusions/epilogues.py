@@ -1,6 +1,7 @@
 """Epilogues: what a fused op does with the rows that it has exchanged."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from ctypes import Structure
 from dataclasses import fields
 from typing import ClassVar
@@ -8,12 +9,11 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from commkit.call import Call, Shape
-from commkit.checks import check_number, check_tensor, require_shape
-from commkit.dense import address
+from commkit.core.call import Call
+from commkit.core.checks import HALF_FLOATS, check_number, check_tensor, require_shape
+from commkit.core.shapes import Shape
 from commkit.fusions.params import FusedOutput, FusionOp, FusionParams
 
-WEIGHTS = "norm_weight", "norm_weight_2", "inner_norm_weight"
 _ROWS = {"total_num_tokens", "scattered_num_tokens"}
 _NORM = _ROWS | {"norm_weight", "eps", "weight_bias", "quant", "keep_norm"}
 
@@ -22,41 +22,43 @@ class Epilogue(ABC):
     """Each has one instance. `out.reduced` and `out.gathered` take the rows as they arrived."""
 
     name: ClassVar[str]  # of its header in csrc/epilogue
-    reads: ClassVar[set[str]] = set()  # the fields of FusionParams that it gives a meaning
+    reads: ClassVar[set[str]]  # the fields of FusionParams that it gives a meaning
+    pointers: ClassVar[dict[str, str]]  # the kernel's argument for each operand that it takes
     norms: ClassVar[int] = 1  # each is a reduction over the row
 
     def __init__(self) -> None:
-        others = [field for field in fields(FusionParams)[1:] if field.name not in self.reads]
-        self.unused = [(field.name, field.default) for field in others]
+        self._unread = {
+            each.name: each.default
+            for each in fields(FusionParams)
+            if each.name not in {"fusion_op", *self.reads}
+        }
 
-    def __repr__(self) -> str:
-        return self.name
-
-    def variant(self, params: FusionParams) -> "Epilogue":
-        """The one that serves these params, where a FusionOp has several."""
-        return self
+    def refuse_unread_fields(self, params: FusionParams) -> None:
+        for name, default in self._unread.items():
+            value = getattr(params, name)
+            if value is not default and (default is None or value != default):
+                fusion = FusionOp(params.fusion_op).name
+                raise ValueError(f"{name} has no meaning with fusion_op {fusion}")
 
     def widths(self, params: FusionParams, columns: int) -> Shape:
-        """Of a row's parts, where it has several. The first is the one that is quantised."""
+        """The widths of a row's parts, where it has several. The first is the one quantised."""
         return ()
 
-    def check(self, params: FusionParams, like: Tensor) -> None:  # noqa: B027
-        """All but the shapes of tensors with rows. `like` has the rows' width, dtype and device."""
-
-    def check_rows(self, params: FusionParams, whole: Shape, own: Shape) -> None:  # noqa: B027
-        """`whole` is the shape of all rows, and `own` of those that this rank finishes."""
+    @abstractmethod
+    def check(self, params: FusionParams, like: Tensor, whole: Shape, own: Shape) -> None:
+        """`like` has the rows' width, dtype and device. `whole` is the shape of all rows, and
+        `own` of those that this rank finishes.
+        """
 
     @abstractmethod
-    def outputs(self, params: FusionParams) -> list[str]:
-        """The fields of FusedOutput that it fills, beside the quantiser's. Dynamo traces this."""
+    def shapes(
+        self, call: Call, params: FusionParams, leading: Shape, own: Shape
+    ) -> dict[str, Shape]:
+        """The shape of each field of FusedOutput that it fills, beside the quantiser's."""
 
     @abstractmethod
-    def shapes(self, call: Call, leading: Shape, own: Shape) -> dict[str, Shape]:
-        """Of each output that it may have."""
-
-    @abstractmethod
-    def set_arguments(self, args: Structure, call: Call, p: FusionParams, out: FusedOutput) -> None:
-        """All but its quantiser's."""
+    def set_numbers(self, args: Structure, call: Call) -> None:
+        """Sets the kernel's arguments that are no pointers, but for the quantiser's."""
 
     @abstractmethod
     def in_torch(self, x: Tensor, params: FusionParams, out: FusedOutput) -> Tensor:
@@ -64,7 +66,7 @@ class Epilogue(ABC):
 
 
 def sum_of_squares(x: Tensor) -> Tensor:
-    """In fp64, so that the order in which torch adds does not show in fp32."""
+    """Each row's, in fp64, so that the order in which torch adds does not show in fp32."""
     return x.double().square().sum(-1, keepdim=True)
 
 
@@ -80,31 +82,35 @@ def _rms_norm(
     return norm if out is None else out.copy_(norm)
 
 
-def check_weight(name: str, weight: object, shape: Shape, like: Tensor) -> None:
-    dtypes = tuple(dict.fromkeys((like.dtype, torch.float32)))
+def check_weight(name: str, weight: object, shape: Sequence[int | str], like: Tensor) -> None:
+    dtypes = (like.dtype,) if like.dtype == torch.float32 else (like.dtype, torch.float32)
     check_tensor(name, weight, shape=shape, dtypes=dtypes, device=like.device)
 
 
-def are_wide(dtype: torch.dtype, *weights: object) -> bool:
-    """Whether kernels take the weights of such rows as fp32, which all are then made."""
-    return dtype.itemsize == 2 and any(getattr(w, "dtype", 0) == torch.float32 for w in weights)
+def is_wide(dtype: torch.dtype, weight: Tensor | None) -> bool:
+    """Whether rows of `dtype` have 16 bits and their norm's weight 32."""
+    return dtype in HALF_FLOATS and weight is not None and weight.dtype == torch.float32
 
 
-def _norm_if_kept(params: FusionParams) -> list[str]:
-    return ["norm"] if params.keep_norm or params.quant is None else []
+def _keeps_norm(params: FusionParams) -> bool:
+    return params.keep_norm or params.quant is None
 
 
 class Store(Epilogue):
-    name, reads = "store", {"moe", "scattered_num_tokens"}
+    name = "store"
+    reads = {"moe", "scattered_num_tokens"}
+    pointers = {"out.reduced": "output"}
 
-    def outputs(self, params: FusionParams) -> list[str]:
-        return ["reduced"]
+    def check(self, params: FusionParams, like: Tensor, whole: Shape, own: Shape) -> None:
+        pass
 
-    def shapes(self, call: Call, leading: Shape, own: Shape) -> dict[str, Shape]:
+    def shapes(
+        self, call: Call, params: FusionParams, leading: Shape, own: Shape
+    ) -> dict[str, Shape]:
         return {"reduced": (*leading, call.columns)}
 
-    def set_arguments(self, args: Structure, call: Call, p: FusionParams, out: FusedOutput) -> None:
-        args.output = address(out.reduced)
+    def set_numbers(self, args: Structure, call: Call) -> None:
+        pass
 
     def in_torch(self, x: Tensor, params: FusionParams, out: FusedOutput) -> Tensor:
         return x if out.reduced is None else out.reduced.copy_(x)
@@ -114,47 +120,47 @@ class Quantise(Store):
     """The quantiser alone, as a step of a composition."""
 
     name = "quantise"
-
-    def set_arguments(self, args: Structure, call: Call, p: FusionParams, out: FusedOutput) -> None:
-        pass
+    pointers = {}
 
 
 class ResidualRmsNorm(Epilogue):
     name = "rms_norm"
     reads = _NORM | {"residual", "add_in", "moe", "keep_reduced", "residual_reduce_scattered"}
+    pointers = {
+        "residual": "residual",
+        "add_in": "add_in",
+        "norm_weight": "weight",
+        "out.reduced": "output",
+        "out.residual": "residual_out",
+        "out.norm": "norm",
+    }
 
-    def variant(self, params: FusionParams) -> Epilogue:
-        return _RESIDUAL_NORM if params.inner_norm_weight is None else _SANDWICH_NORM
-
-    def check(self, params: FusionParams, like: Tensor) -> None:
-        check_weight("norm_weight", params.norm_weight, like.shape[-1:], like)
-        for name in ("residual", "add_in"):
-            if (x := getattr(params, name)) is not None:
-                check_tensor(name, x, dtypes=(like.dtype,), device=like.device)
-        check_number("eps", params.eps, 0)
-        check_number("weight_bias", params.weight_bias)
-
-    def check_rows(self, params: FusionParams, whole: Shape, own: Shape) -> None:
+    def check(self, params: FusionParams, like: Tensor, whole: Shape, own: Shape) -> None:
+        check_weight("norm_weight", params.norm_weight, whole[-1:], like)
+        dtypes, device = (like.dtype,), like.device
         if params.residual is not None:
-            require_shape("residual", params.residual.shape, own)
+            check_tensor("residual", params.residual, shape=own, dtypes=dtypes, device=device)
         if params.add_in is not None:
-            shape = params.add_in.shape
+            shape = check_tensor("add_in", params.add_in, dtypes=dtypes, device=device).shape
             rows = whole if params.residual_reduce_scattered and shape != own else own
             require_shape("add_in", shape, whole[-1:] if len(shape) == 1 else rows)
+        check_number("eps", params.eps, least=0)
+        check_number("weight_bias", params.weight_bias)
 
-    def outputs(self, params: FusionParams) -> list[str]:
-        return [*_norm_if_kept(params), "residual", *(["reduced"] if params.keep_reduced else [])]
+    def shapes(
+        self, call: Call, params: FusionParams, leading: Shape, own: Shape
+    ) -> dict[str, Shape]:
+        shapes = {"residual": own}
+        if _keeps_norm(params):
+            shapes["norm"] = (*leading, call.columns)
+        if params.keep_reduced:
+            shapes["reduced"] = (*leading, call.columns)
+        return shapes
 
-    def shapes(self, call: Call, leading: Shape, own: Shape) -> dict[str, Shape]:
-        shape = (*leading, call.columns)
-        return {"norm": shape, "residual": own, "reduced": shape}
-
-    def set_arguments(self, args: Structure, call: Call, p: FusionParams, out: FusedOutput) -> None:
-        args.residual, args.add_in = address(p.residual), address(p.add_in)
-        args.adds_one_row = p.add_in is not None and len(p.add_in) == 1
-        args.weight, args.output = address(p.norm_weight), address(out.reduced)
-        args.residual_out, args.norm = address(out.residual), address(out.norm)
-        args.inverse_width, args.eps, args.weight_bias = 1 / call.columns, p.eps, p.weight_bias
+    def set_numbers(self, args: Structure, call: Call) -> None:
+        args.inverse_width = 1 / call.columns
+        args.eps = call.shared.eps
+        args.weight_bias = call.shared.weight_bias
 
     def in_torch(self, x: Tensor, params: FusionParams, out: FusedOutput) -> Tensor:
         assert out.residual is not None
@@ -168,15 +174,14 @@ class ResidualRmsNorm(Epilogue):
 class SandwichNorm(ResidualRmsNorm):
     """Gemma's: the sum is normed before the residual joins it."""
 
-    name, reads, norms = "sandwich_norm", ResidualRmsNorm.reads | {"inner_norm_weight"}, 2
+    name = "sandwich_norm"
+    reads = ResidualRmsNorm.reads | {"inner_norm_weight"}
+    pointers = ResidualRmsNorm.pointers | {"inner_norm_weight": "inner_weight"}
+    norms = 2
 
-    def check(self, params: FusionParams, like: Tensor) -> None:
-        super().check(params, like)
-        check_weight("inner_norm_weight", params.inner_norm_weight, like.shape[-1:], like)
-
-    def set_arguments(self, args: Structure, call: Call, p: FusionParams, out: FusedOutput) -> None:
-        super().set_arguments(args, call, p, out)
-        args.inner_weight = address(p.inner_norm_weight)
+    def check(self, params: FusionParams, like: Tensor, whole: Shape, own: Shape) -> None:
+        super().check(params, like, whole, own)
+        check_weight("inner_norm_weight", params.inner_norm_weight, whole[-1:], like)
 
     def in_torch(self, x: Tensor, params: FusionParams, out: FusedOutput) -> Tensor:
         inner = _rms_norm(x, params.inner_norm_weight, params.eps, params.weight_bias, None)
@@ -186,7 +191,16 @@ class SandwichNorm(ResidualRmsNorm):
 class DualRmsNorm(Epilogue):
     """For rows of [q | kv | rest]: a norm of q, and one of kv."""
 
-    name, reads, norms = "dual_rms_norm", _NORM | {"norm_weight_2", "eps_2"}, 2
+    name = "dual_rms_norm"
+    reads = _NORM | {"norm_weight_2", "eps_2"}
+    pointers = {
+        "norm_weight": "weight",
+        "norm_weight_2": "weight_2",
+        "out.gathered": "output",
+        "out.norm": "norm",
+        "out.norm_2": "norm_2",
+    }
+    norms = 2
 
     def widths(self, params: FusionParams, columns: int) -> Shape:
         q = check_tensor("norm_weight", params.norm_weight, shape=["Q"]).shape[0]
@@ -198,26 +212,28 @@ class DualRmsNorm(Epilogue):
             )
         return q, kv
 
-    def check(self, params: FusionParams, like: Tensor) -> None:
-        for name, eps in (("norm_weight", "eps"), ("norm_weight_2", "eps_2")):
-            check_weight(name, weight := getattr(params, name), weight.shape, like)
-            check_number(eps, getattr(params, eps), 0)
+    def check(self, params: FusionParams, like: Tensor, whole: Shape, own: Shape) -> None:
+        check_weight("norm_weight", params.norm_weight, ["Q"], like)
+        check_weight("norm_weight_2", params.norm_weight_2, ["KV"], like)
+        check_number("eps", params.eps, least=0)
+        check_number("eps_2", params.eps_2, least=0)
         check_number("weight_bias", params.weight_bias)
 
-    def outputs(self, params: FusionParams) -> list[str]:
-        return [*_norm_if_kept(params), "gathered", "norm_2"]
+    def shapes(
+        self, call: Call, params: FusionParams, leading: Shape, own: Shape
+    ) -> dict[str, Shape]:
+        q, kv = call.widths
+        shapes = {"gathered": (*leading, call.columns), "norm_2": (*leading, kv)}
+        if _keeps_norm(params):
+            shapes["norm"] = (*leading, q)
+        return shapes
 
-    def shapes(self, call: Call, leading: Shape, own: Shape) -> dict[str, Shape]:
-        widths = zip(("norm", "norm_2", "gathered"), (*call.widths, call.columns), strict=True)
-        return {name: (*leading, width) for name, width in widths}
-
-    def set_arguments(self, args: Structure, call: Call, p: FusionParams, out: FusedOutput) -> None:
-        args.weight, args.weight_2 = address(p.norm_weight), address(p.norm_weight_2)
-        args.output, args.norm = address(out.gathered), address(out.norm)
-        args.norm_2, args.weight_bias = address(out.norm_2), p.weight_bias
-        args.width, args.width_2 = q, kv = call.widths
+    def set_numbers(self, args: Structure, call: Call) -> None:
+        q, kv = call.widths
+        args.width, args.width_2 = q, kv
         args.inverse_width, args.inverse_width_2 = 1 / q, 1 / kv
-        args.eps, args.eps_2 = p.eps, p.eps_2
+        args.eps, args.eps_2 = call.shared.eps, call.shared.eps_2
+        args.weight_bias = call.shared.weight_bias
 
     def in_torch(self, x: Tensor, params: FusionParams, out: FusedOutput) -> Tensor:
         (q, kv), bias = self.widths(params, x.shape[1]), params.weight_bias
@@ -225,11 +241,24 @@ class DualRmsNorm(Epilogue):
         return _rms_norm(x[:, :q], params.norm_weight, params.eps, bias, out.norm)
 
 
-STORE, QUANTISE = Store(), Quantise()
-_RESIDUAL_NORM, _SANDWICH_NORM = ResidualRmsNorm(), SandwichNorm()
-# For each fused op, the epilogue of each FusionOp that it takes beside NONE.
-EPILOGUES: dict[str, dict[int, Epilogue]] = {
-    "fused_all_reduce": {FusionOp.RESIDUAL_RMS_NORM.value: _RESIDUAL_NORM},
-    "fused_reduce_scatter": {FusionOp.RS_RESIDUAL_RMS_NORM.value: _RESIDUAL_NORM},
-    "fused_all_gather": {FusionOp.AG_DUAL_RMS_NORM.value: DualRmsNorm()},
+STORE = Store()
+QUANTISE = Quantise()
+RESIDUAL_NORM = ResidualRmsNorm()
+SANDWICH_NORM = SandwichNorm()
+DUAL_NORM = DualRmsNorm()
+EPILOGUES = {each.name: each for each in (STORE, QUANTISE, RESIDUAL_NORM, SANDWICH_NORM, DUAL_NORM)}
+
+# The one FusionOp that each fused op takes beside NONE.
+FUSION_OF = {
+    "fused_all_reduce": FusionOp.RESIDUAL_RMS_NORM,
+    "fused_reduce_scatter": FusionOp.RS_RESIDUAL_RMS_NORM,
+    "fused_all_gather": FusionOp.AG_DUAL_RMS_NORM,
 }
+
+
+def epilogue_for(params: FusionParams) -> Epilogue:
+    if params.fusion_op == FusionOp.NONE:
+        return STORE
+    if params.fusion_op == FusionOp.AG_DUAL_RMS_NORM:
+        return DUAL_NORM
+    return RESIDUAL_NORM if params.inner_norm_weight is None else SANDWICH_NORM

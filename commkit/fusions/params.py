@@ -8,7 +8,6 @@ from torch import Tensor
 
 from commkit.fusions.quantisers import Quantiser
 from commkit.fusions.sources import Source
-from commkit.records import Record, record
 
 
 class FusionOp(IntEnum):
@@ -18,12 +17,9 @@ class FusionOp(IntEnum):
     AG_DUAL_RMS_NORM = 3
 
 
-@record
 @dataclass
-class FusionParams(Record):
+class FusionParams:
     """The work to do around a collective; docs/fused-ops.md defines each field."""
-
-    _sizes = ("total_num_tokens",)
 
     fusion_op: FusionOp = FusionOp.NONE
     _: KW_ONLY
@@ -44,9 +40,8 @@ class FusionParams(Record):
     inner_norm_weight: Tensor | None = None
 
 
-@record
 @dataclass
-class FusedOutput(Record):
+class FusedOutput:
     """The results of a fused op. Those that it does not produce are None."""
 
     norm: Tensor | None = None

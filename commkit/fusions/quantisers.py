@@ -10,9 +10,11 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from commkit.call import PACKET_BYTES, Header, Layout, Shape, round_up
-from commkit.checks import REAL_DTYPES, check_number, check_tensor
-from commkit.records import Record, check_integers, record
+from commkit.core.call import PACKET_BYTES, KernelPart
+from commkit.core.checks import REAL_DTYPES, as_flag, check_number, check_tensor, whole_number
+from commkit.core.op import Output
+from commkit.core.records import record
+from commkit.core.shapes import Shape, round_up
 
 E4M3 = torch.float8_e4m3fn
 _E4M3_MAX, _E2M1_MAX = 448.0, 6.0
@@ -31,23 +33,33 @@ class ScaleLayout(IntEnum):
 _TILE_ROWS = {ScaleLayout.LINEAR: 1, ScaleLayout.SWIZZLED_128x4: 128, ScaleLayout.SWIZZLED_8x4: 8}
 
 
-class Quantiser(Record, ABC):
-    outputs: ClassVar[tuple[str, ...]] = ("quant", "scale")
+class Quantiser(ABC):
+    """The base of FP8Static, FP8PerToken, FP8PerGroup, NVFP4 and MXFP8."""
+
+    outputs: ClassVar[tuple[str, ...]] = ("quant", "scale")  # the fields of FusedOutput it fills
+
+    def split(self) -> tuple["Quantiser", Tensor | None]:
+        """Itself without a tensor, and the scale that it was given as one."""
+        return self, None
+
+    def with_scale(self, scale: Tensor) -> "Quantiser":
+        """Undoes `split`."""
+        raise TypeError(f"{type(self).__name__} takes no scale")
 
     @abstractmethod
-    def header(self, width: int, dtype: torch.dtype) -> Header:
+    def kernel_part(self, width: int, dtype: torch.dtype) -> KernelPart:
         """Raises if the quantiser does not fit rows of `width`."""
 
-    def check_tensors(self, device: torch.device) -> None:
-        """For one that has any."""
+    def check_scale(self, device: torch.device) -> None:  # noqa: B027
+        """Checks the scale that it was given, if it takes one."""
 
     @abstractmethod
-    def layouts(self, leading: Shape, width: int) -> tuple[Layout, ...]:
-        """Of its outputs."""
+    def describe(self, leading: Shape, width: int) -> tuple[Output, ...]:
+        """Its outputs, for rows of this shape."""
 
     @abstractmethod
     def set_arguments(self, args: Structure, rows: int, width: int) -> None:
-        """All but its outputs."""
+        """Sets the kernel's arguments that are no pointers."""
 
     @abstractmethod
     def in_torch(self, x: Tensor) -> tuple[Tensor, ...]:
@@ -61,15 +73,13 @@ def _check_scale(name: str, scale: object, device: torch.device) -> None:
         raise ValueError(f"{name} must have one element, not shape {list(scale.shape)}")
 
 
-def _set_scale(args: Structure, scale: float | Tensor) -> None:
-    if isinstance(scale, Tensor):
-        args.given_scale = scale.data_ptr()
-    else:
-        args.given_scale, args.given_scale_value = 0, scale
+def _as_fp32(scale: Tensor) -> Tensor:
+    """Any other than a float stays as it is, for the checks to name."""
+    return scale.float() if scale.dtype in REAL_DTYPES else scale
 
 
 def _scalar(value: float | Tensor, like: Tensor) -> Tensor:
-    """As a tensor: on a GPU, torch divides by a Python number with a rounded reciprocal."""
+    """A tensor, since on a GPU torch divides by a Python number with a rounded reciprocal."""
     return value.reshape(()) if isinstance(value, Tensor) else like.new_full((), value)
 
 
@@ -97,17 +107,25 @@ class FP8Static(Quantiser):
 
     scale: float | Tensor
 
-    def header(self, width: int, dtype: torch.dtype) -> Header:
-        return Header("quant/fp8_static")
+    def split(self) -> tuple[Quantiser, Tensor | None]:
+        if isinstance(self.scale, Tensor):
+            return FP8Static(1.0), _as_fp32(self.scale)
+        return self, None
 
-    def check_tensors(self, device: torch.device) -> None:
+    def with_scale(self, scale: Tensor) -> Quantiser:
+        return FP8Static(scale)
+
+    def kernel_part(self, width: int, dtype: torch.dtype) -> KernelPart:
+        return KernelPart("quant/fp8_static")
+
+    def check_scale(self, device: torch.device) -> None:
         _check_scale("quant.scale", self.scale, device)
 
-    def layouts(self, leading: Shape, width: int) -> tuple[Layout, ...]:
-        return (Layout((*leading, width), E4M3),)
+    def describe(self, leading: Shape, width: int) -> tuple[Output, ...]:
+        return (Output((*leading, width), E4M3),)
 
     def set_arguments(self, args: Structure, rows: int, width: int) -> None:
-        _set_scale(args, self.scale)
+        args.given_scale_value = self.scale
 
     def in_torch(self, x: Tensor) -> tuple[Tensor, ...]:
         return (_e4m3(x * (_scalar(1.0, x) / _scalar(self.scale, x))),)
@@ -118,11 +136,11 @@ class FP8Static(Quantiser):
 class FP8PerToken(Quantiser):
     """e4m3 with one fp32 scale a row."""
 
-    def header(self, width: int, dtype: torch.dtype) -> Header:
-        return Header("quant/fp8_per_token")
+    def kernel_part(self, width: int, dtype: torch.dtype) -> KernelPart:
+        return KernelPart("quant/fp8_per_token")
 
-    def layouts(self, leading: Shape, width: int) -> tuple[Layout, ...]:
-        return Layout((*leading, width), E4M3), Layout((math.prod(leading), 1), torch.float32)
+    def describe(self, leading: Shape, width: int) -> tuple[Output, ...]:
+        return Output((*leading, width), E4M3), Output((math.prod(leading), 1), torch.float32)
 
     def set_arguments(self, args: Structure, rows: int, width: int) -> None:
         pass
@@ -142,18 +160,25 @@ class FP8PerGroup(Quantiser):
     power_of_two: bool = False
     column_major: bool = False
 
-    def header(self, width: int, dtype: torch.dtype) -> Header:
-        check_integers(self, "quant.")
-        if (size := int(self.group_size)) < 1 or width % size:
+    def split(self) -> tuple[Quantiser, Tensor | None]:
+        """Makes the checks that equal values would pass by, as 128.0 is equal to 128."""
+        whole_number("quant.group_size", self.group_size)
+        as_flag("quant.power_of_two", self.power_of_two)
+        as_flag("quant.column_major", self.column_major)
+        return self, None
+
+    def kernel_part(self, width: int, dtype: torch.dtype) -> KernelPart:
+        size = int(self.group_size)
+        if size < 1 or width % size:
             raise ValueError(f"quant.group_size must divide the hidden size {width}, and is {size}")
         flags = ("kPowerOfTwo", bool(self.power_of_two)), ("kColumnMajor", bool(self.column_major))
         fits = size * dtype.itemsize / PACKET_BYTES in (1, 2, 4, 8, 16, 32)
         refusal = None if fits else f"a group of {size} is not 1, 2, 4 ... 32 packets"
-        return Header("quant/fp8_per_group", (("kGroup", size), *flags), refusal)
+        return KernelPart("quant/fp8_per_group", (("kGroup", size), *flags), refusal)
 
-    def layouts(self, leading: Shape, width: int) -> tuple[Layout, ...]:
+    def describe(self, leading: Shape, width: int) -> tuple[Output, ...]:
         scales = math.prod(leading), width // int(self.group_size)
-        return Layout((*leading, width), E4M3), Layout(scales, torch.float32, self.column_major)
+        return Output((*leading, width), E4M3), Output(scales, torch.float32, self.column_major)
 
     def set_arguments(self, args: Structure, rows: int, width: int) -> None:
         args.quant_rows, args.groups = rows, width // self.group_size
@@ -168,17 +193,19 @@ class FP8PerGroup(Quantiser):
 class _BlockScaled(Quantiser):
     """One byte of scale for each `block` columns, in a ScaleLayout."""
 
+    format_name: ClassVar[str]
     block: ClassVar[int]
     layout: ScaleLayout
 
-    def header(self, width: int, dtype: torch.dtype) -> Header:
+    def kernel_part(self, width: int, dtype: torch.dtype) -> KernelPart:
         if not isinstance(self.layout, int) or self.layout not in _TILE_ROWS:
             raise ValueError(f"quant.layout must be a ScaleLayout, not {self.layout!r}")
+        name = self.format_name
         if width % self.block:
             raise ValueError(
-                f"quant: {self._name}'s block of {self.block} must divide the hidden size {width}"
+                f"quant: {name}'s block of {self.block} must divide the hidden size {width}"
             )
-        return Header(f"quant/{self._name.lower()}", (("kScaleRows", _TILE_ROWS[self.layout]),))
+        return KernelPart(f"quant/{name.lower()}", (("kScaleRows", _TILE_ROWS[self.layout]),))
 
     def set_arguments(self, args: Structure, rows: int, width: int) -> None:
         args.quant_rows, args.blocks = rows, width // self.block
@@ -187,11 +214,12 @@ class _BlockScaled(Quantiser):
         tile = _TILE_ROWS[self.layout]
         return round_up(rows, tile), round_up(blocks, 1 if tile == 1 else 4)
 
-    def _scale_layout(self, leading: Shape, width: int, dtype: torch.dtype) -> Layout:
-        return Layout((math.prod(self._padded(math.prod(leading), width // self.block)),), dtype)
+    def _scale_layout(self, leading: Shape, width: int, dtype: torch.dtype) -> Output:
+        return Output((math.prod(self._padded(math.prod(leading), width // self.block)),), dtype)
 
     def _arranged(self, scale: Tensor) -> Tensor:
-        if (tile := _TILE_ROWS[self.layout]) == 1:
+        tile = _TILE_ROWS[self.layout]
+        if tile == 1:
             return scale.flatten()
         padded = scale.new_zeros(self._padded(*scale.shape), dtype=torch.uint8)
         padded[: scale.shape[0], : scale.shape[1]] = scale.view(torch.uint8)
@@ -205,20 +233,29 @@ class _BlockScaled(Quantiser):
 class NVFP4(_BlockScaled):
     """e2m1, two to a byte, with one e4m3 scale for each 16 columns."""
 
+    format_name = "NVFP4"
     block = 16
 
     global_scale: float | Tensor
     layout: ScaleLayout = ScaleLayout.LINEAR
 
-    def check_tensors(self, device: torch.device) -> None:
+    def split(self) -> tuple[Quantiser, Tensor | None]:
+        if isinstance(self.global_scale, Tensor):
+            return NVFP4(1.0, self.layout), _as_fp32(self.global_scale)
+        return self, None
+
+    def with_scale(self, scale: Tensor) -> Quantiser:
+        return NVFP4(scale, self.layout)
+
+    def check_scale(self, device: torch.device) -> None:
         _check_scale("quant.global_scale", self.global_scale, device)
 
-    def layouts(self, leading: Shape, width: int) -> tuple[Layout, ...]:
-        return Layout((*leading, width // 2), torch.uint8), self._scale_layout(leading, width, E4M3)
+    def describe(self, leading: Shape, width: int) -> tuple[Output, ...]:
+        return Output((*leading, width // 2), torch.uint8), self._scale_layout(leading, width, E4M3)
 
     def set_arguments(self, args: Structure, rows: int, width: int) -> None:
         super().set_arguments(args, rows, width)
-        _set_scale(args, self.global_scale)
+        args.given_scale_value = self.global_scale
 
     def in_torch(self, x: Tensor) -> tuple[Tensor, ...]:
         global_scale, (blocks, amax) = _scalar(self.global_scale, x), _in_blocks(x, self.block)
@@ -237,12 +274,13 @@ class NVFP4(_BlockScaled):
 class MXFP8(_BlockScaled):
     """e4m3 with one power of two for each 32 columns, stored as its exponent plus 127."""
 
+    format_name = "MXFP8"
     block = 32
 
     layout: ScaleLayout = ScaleLayout.LINEAR
 
-    def layouts(self, leading: Shape, width: int) -> tuple[Layout, ...]:
-        return Layout((*leading, width), E4M3), self._scale_layout(leading, width, torch.uint8)
+    def describe(self, leading: Shape, width: int) -> tuple[Output, ...]:
+        return Output((*leading, width), E4M3), self._scale_layout(leading, width, torch.uint8)
 
     def in_torch(self, x: Tensor) -> tuple[Tensor, ...]:
         blocks, amax = _in_blocks(x, self.block)

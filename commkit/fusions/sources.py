@@ -1,81 +1,80 @@
 """Sources: what a fused op computes each rank's rows from, in place of reading them."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Hashable
-from ctypes import Structure
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
 
-from commkit.call import FLOATS, Header, Shape
-from commkit.checks import REAL_DTYPES, check_number, check_tensor, require_shape
-from commkit.guards import without_sizes
-from commkit.records import Record, record, signature
-
-if TYPE_CHECKING:
-    from commkit.cases import Problem
+from commkit.core.call import FLOATS, KernelPart
+from commkit.core.checks import INDEX_DTYPES, REAL_DTYPES, check_number, check_tensor
+from commkit.core.shapes import Shape
 
 
-class Source(Record, ABC):
-    """Its first field holds rows."""
+class Experts(NamedTuple):
+    """The fields of any source, under one set of names."""
 
-    def kind(self) -> Hashable:
-        """Its signature, with no size but the rows' width."""
-        rows, *_ = fields = vars(self).values()
-        forms = [without_sizes(x) if isinstance(x, Tensor) else signature(x) for x in fields]
-        return type(self), rows.shape[-1:], *forms
+    rows: Any
+    weights: Any
+    indices: Any = None
+    routed_scale: float = 1.0
 
-    @abstractmethod
-    def check(self) -> Tensor:
-        """All but how its sizes agree. Returns a tensor with the rows' width, dtype and device."""
 
-    @abstractmethod
-    def check_rows(self) -> Shape:
-        """Returns the shape of the rows that it computes."""
+NO_EXPERTS = Experts(rows=None, weights=None)
+
+
+class Source(ABC):
+    """The base of MoeReduce and MoeFinalize."""
+
+    name: ClassVar[str]
 
     @abstractmethod
-    def header(self) -> Header: ...
+    def flatten(self) -> Experts: ...
+
+    @classmethod
+    @abstractmethod
+    def unflatten(cls, experts: Experts) -> "Source": ...
 
     @abstractmethod
-    def set_arguments(self, args: Structure) -> None: ...
+    def checked_shape(self) -> Shape:
+        """The shape of the rows that it computes, after every check of its fields."""
+
+    @abstractmethod
+    def kernel_part(self) -> KernelPart: ...
 
     @abstractmethod
     def in_torch(self) -> Tensor:
         """The rows in fp32, before the shared expert's are added."""
 
-    @classmethod
-    @abstractmethod
-    def example(cls, problem: "Problem", tokens: int, hidden: int, experts: int) -> "Source": ...
 
-
-@record
 @dataclass(frozen=True)
 class MoeReduce(Source):
-    """Adds `scales[e, t] * expert_outputs[e, t]` over the experts."""
+    """Adds `scales[e, t] * expert_outputs[e, t]` over the experts: [E, T, H] and [E, T]."""
+
+    name = "MoeReduce"
 
     expert_outputs: Tensor
     scales: Tensor
 
-    def check(self) -> Tensor:
+    def flatten(self) -> Experts:
+        return Experts(rows=self.expert_outputs, weights=self.scales)
+
+    @classmethod
+    def unflatten(cls, experts: Experts) -> Source:
+        return cls(experts.rows, experts.weights)
+
+    def checked_shape(self) -> Shape:
         rows = self.expert_outputs
         check_tensor("moe.expert_outputs", rows, shape="ETH", dtypes=REAL_DTYPES)
-        check_tensor("moe.scales", self.scales, dtypes=FLOATS, device=rows.device)
-        return rows
-
-    def check_rows(self) -> Shape:
-        experts, tokens, width = self.expert_outputs.shape
-        require_shape("moe.scales", self.scales.shape, (experts, tokens))
+        experts, tokens, width = rows.shape
+        check_tensor(
+            "moe.scales", self.scales, shape=(experts, tokens), dtypes=FLOATS, device=rows.device
+        )
         return tokens, width
 
-    def header(self) -> Header:
-        return Header("source/moe_reduce", (("ExpertWeight", self.scales.dtype),))
-
-    def set_arguments(self, args: Structure) -> None:
-        args.table, args.expert_weights = self.expert_outputs.data_ptr(), self.scales.data_ptr()
-        args.terms, args.table_rows, args.table_columns = self.expert_outputs.shape
-        args.routed_scale = 1.0
+    def kernel_part(self) -> KernelPart:
+        return KernelPart("source/moe_reduce", (("ExpertWeight", self.scales.dtype),))
 
     def in_torch(self) -> Tensor:
         total = self.expert_outputs.new_zeros(self.expert_outputs.shape[1:], dtype=torch.float32)
@@ -83,43 +82,41 @@ class MoeReduce(Source):
             total += scales.float()[:, None] * rows.float()
         return total
 
-    @classmethod
-    def example(cls, problem: "Problem", tokens: int, hidden: int, experts: int) -> Source:
-        scales = problem.addends((experts, tokens), torch.float32)
-        return cls(problem.addends((experts, tokens, hidden)), scales)
 
-
-@record
 @dataclass(frozen=True)
 class MoeFinalize(Source):
-    """Adds `weights[t, k] * expert_rows[indices[t, k]]` over k; index -1 is skipped."""
+    """Adds `weights[t, k] * expert_rows[indices[t, k]]` over k: [N, H], [T, K] and [T, K].
+
+    Index -1 is skipped. Any other outside the table makes the token NaN.
+    """
+
+    name = "MoeFinalize"
 
     expert_rows: Tensor
     indices: Tensor
     weights: Tensor
     routed_scale: float = 1.0
 
-    def check(self) -> Tensor:
+    def flatten(self) -> Experts:
+        return Experts(self.expert_rows, self.weights, self.indices, self.routed_scale)
+
+    @classmethod
+    def unflatten(cls, experts: Experts) -> Source:
+        return cls(experts.rows, experts.indices, experts.weights, experts.routed_scale)
+
+    def checked_shape(self) -> Shape:
         rows = check_tensor("moe.expert_rows", self.expert_rows, shape="NH", dtypes=REAL_DTYPES)
-        integers, device = (torch.int32, torch.int64), rows.device
-        check_tensor("moe.indices", self.indices, shape="TK", dtypes=integers, device=device)
-        check_tensor("moe.weights", self.weights, dtypes=FLOATS, device=device)
+        device = rows.device
+        indices = check_tensor(
+            "moe.indices", self.indices, shape="TK", dtypes=INDEX_DTYPES, device=device
+        )
+        check_tensor("moe.weights", self.weights, shape=indices.shape, dtypes=FLOATS, device=device)
         check_number("moe.routed_scale", self.routed_scale)
-        return rows
+        return indices.shape[0], rows.shape[1]
 
-    def check_rows(self) -> Shape:
-        require_shape("moe.weights", self.weights.shape, shape := self.indices.shape)
-        return shape[0], self.expert_rows.shape[1]
-
-    def header(self) -> Header:
+    def kernel_part(self) -> KernelPart:
         types = ("ExpertWeight", self.weights.dtype), ("ExpertIndex", self.indices.dtype)
-        return Header("source/moe_finalize", types)
-
-    def set_arguments(self, args: Structure) -> None:
-        args.table, args.expert_weights = self.expert_rows.data_ptr(), self.weights.data_ptr()
-        args.expert_indices, args.terms = self.indices.data_ptr(), self.indices.shape[1]
-        args.table_rows, args.table_columns = self.expert_rows.shape
-        args.routed_scale = self.routed_scale
+        return KernelPart("source/moe_finalize", types)
 
     def in_torch(self) -> Tensor:
         table = self.expert_rows
@@ -132,9 +129,5 @@ class MoeFinalize(Source):
             total += term.masked_fill_((index == -1)[:, None], 0.0)
         return total * self.routed_scale
 
-    @classmethod
-    def example(cls, problem: "Problem", tokens: int, hidden: int, experts: int) -> Source:
-        count = max(1, tokens * experts)
-        indices = problem.integers((tokens, experts), -1, count, torch.int32)
-        rows, weights = problem.addends((count, hidden)), problem.addends(indices.shape)
-        return cls(rows, indices, weights, 1.0 if problem.any_order else 2.5)
+
+SOURCES: dict[str, type[Source]] = {MoeReduce.name: MoeReduce, MoeFinalize.name: MoeFinalize}

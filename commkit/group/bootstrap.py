@@ -32,7 +32,8 @@ def by_rank(values: Sequence[object], ranks: Sequence[int]) -> str:
         if value is not None:
             holders.setdefault(str(value), []).append(str(rank))
     return "; ".join(
-        f"rank{'s' * (len(who) > 1)} {', '.join(who)}: {value}" for value, who in holders.items()
+        f"{'ranks' if len(who) > 1 else 'rank'} {', '.join(who)}: {value}"
+        for value, who in holders.items()
     )
 
 

@@ -9,18 +9,15 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from datetime import timedelta
 from functools import partial
-from typing import TYPE_CHECKING, TypeVar
+from typing import TypeVar
 
 import torch
 import torch.distributed as dist
 
-from commkit import _torch, cuda
-from commkit.config import log
+from commkit.core import cuda, torch_private
+from commkit.core.config import log
 from commkit.errors import CommTimeoutError
-from commkit.group.resource import Resource
-
-if TYPE_CHECKING:
-    from commkit.group.group import Group
+from commkit.group.resource import Owner, Resource
 
 _ABORT_SECONDS = 5.0
 C = TypeVar("C", bound="Communicator")
@@ -29,10 +26,11 @@ C = TypeVar("C", bound="Communicator")
 class Communicator(Resource):
     library: str
 
-    def __init__(
-        self, group: "Group", connect: Callable[[dist.Store], object], *devices: str
-    ) -> None:
-        self.group, bootstrap, topic = group, group.bootstrap, f"connecting {self.library}"
+    def __init__(self, group: Owner) -> None:
+        self.group = group
+
+    def _connect(self, connect: Callable[[dist.Store], object], *devices: str) -> None:
+        group, bootstrap, topic = self.group, self.group.bootstrap, f"connecting {self.library}"
         bootstrap.exchange(topic)  # names an absent rank, which the library would not
         store = dist.PrefixStore(f"{self.library} {bootstrap.round}", bootstrap.store)
 
@@ -45,12 +43,12 @@ class Communicator(Resource):
         backend = bootstrap.vote(topic, lambda: bounded(lambda: connect(store)))
         bounded(sweep)
         self.peers = dist.ProcessGroup(store, group.rank, group.size)
-        _torch.add_backend(self.peers, self.library, backend, *devices)
+        torch_private.add_backend(self.peers, self.library, backend, *devices)
 
     @classmethod
-    def of(cls: type[C], group: "Group") -> C:
+    def of(cls: type[C], group: Owner) -> C:
         """Collective the first time."""
-        return group.resource(cls, lambda: cls(group))  # type: ignore[call-arg]
+        return group.resource(cls, lambda: cls(group))
 
     def close(self) -> None:
         """Dropping the process group joins its threads."""
@@ -61,19 +59,20 @@ class Communicator(Resource):
 class GlooCommunicator(Communicator):
     library = "gloo"
 
-    def __init__(self, group: "Group") -> None:
+    def __init__(self, group: Owner) -> None:
         def connect(store: dist.Store) -> object:
             timeout = timedelta(seconds=group.config.timeout)
             return dist.ProcessGroupGloo(store, group.rank, group.size, timeout)
 
-        super().__init__(group, connect, *{"cpu", group.device.type})
+        super().__init__(group)
+        self._connect(connect, *{"cpu", group.device.type})
 
     def abandon(self) -> None:
         # A gloo thread takes the GIL to release a tensor; once Python finalises, that is SIGABRT.
         self.close()
 
 
-def why_no_nccl(group: "Group") -> str | None:
+def why_no_nccl(group: Owner) -> str | None:
     if not group.topology.on_gpu:
         return cuda.NEEDS_CUDA
     if not (group.is_described or dist.is_nccl_available()):
@@ -103,15 +102,16 @@ class NcclCommunicator(Communicator):
 
     library = "NCCL"
 
-    def __init__(self, group: "Group") -> None:
+    def __init__(self, group: Owner) -> None:
         def connect(store: dist.Store) -> object:
-            options = _torch.nccl_options(timedelta(days=30))
+            options = torch_private.nccl_options(timedelta(days=30))
             with _without_torch_teardown():
                 backend = dist.ProcessGroupNCCL(store, group.rank, group.size, options)
             backend.eager_connect_single_device(group.device)
             return backend
 
-        super().__init__(group, connect, "cuda")
+        super().__init__(group)
+        self._connect(connect, "cuda")
         self.pending: deque[tuple[torch.cuda.Event, str]] = deque()
         self.entered: tuple[float, str] | None = None  # NCCL may also block the host, to connect
         self._since: float | None = None

@@ -5,10 +5,11 @@ from dataclasses import replace
 
 import torch
 
-from commkit.config import read_config
+from commkit.core.config import read_config
 from commkit.errors import ConfigError
 from commkit.group.bootstrap import Json
-from commkit.group.group import Group, R
+from commkit.group.group import Group
+from commkit.group.resource import R
 from commkit.group.topology import Member, Topology
 
 # The names are the driver's, so that a tuning file from such a host applies.
@@ -42,12 +43,12 @@ class DescribedGroup(Group):
 
     def __init__(self, name: str, topology: Topology) -> None:
         self.name, self.topology, self.size = name, topology, topology.size
-        self.rank, self.ranks, self.is_link = 0, tuple(range(self.size)), False
+        self.rank, self.ranks, self.is_pair = 0, tuple(range(self.size)), False
         self.device, self._resources = torch.device("meta"), {}
         self.config = replace(read_config(), calibrate="off")
 
     def resource(self, key: object, make: Callable[[], R]) -> R:
-        return self._resources.get(key) or self.keep(key, make())  # type: ignore[return-value]
+        return self._resources.get(key) or self.keep(key, make())
 
     def agree(
         self,

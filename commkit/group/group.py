@@ -6,25 +6,24 @@ import logging
 import os
 import threading
 from collections.abc import Callable, Iterator, Mapping
-from typing import TypeVar
+from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from commkit import _torch
-from commkit.config import log, read_config
+from commkit.core import torch_private
+from commkit.core.config import log, read_config
 from commkit.errors import CommError, CommTimeoutError, ConfigError, MismatchError
 from commkit.group.bootstrap import Bootstrap, Json, Restarted, by_rank
 from commkit.group.communicators import GlooCommunicator, NcclCommunicator, why_no_nccl
-from commkit.group.resource import Resource
+from commkit.group.resource import R, Resource
 from commkit.group.topology import Member, Topology, describe_member
 from commkit.group.watchdog import Watchdog
 from commkit.version import __version__
 
 ABORT_STATUS = 70
-_LINK_WORKSPACE_MB = 48  # channels for 150 blocks
+_PAIR_WORKSPACE_MB = 48  # channels for 150 blocks
 _TELLING_SECONDS = 30.0  # for a rank that cannot read its own COMMKIT_TIMEOUT
-R = TypeVar("R", bound=Resource)
 
 
 def is_capturing(device: torch.device) -> bool:
@@ -43,6 +42,7 @@ class Group(Resource):
     """What a provider is given, to use `rank`, `size`, `ranks`, `device` and `process_group`."""
 
     is_described = False  # its hardware is not here, and its software is taken to be complete
+    has_lost_a_provider = False  # to a set-up or a test that failed
 
     def __init__(
         self, store: dist.Store, name: str, rank: int, ranks: tuple[int, ...], device: torch.device
@@ -52,12 +52,12 @@ class Group(Resource):
         self.size = len(ranks)
         self.failure: CommError | None = None
         self.suspended = False
-        self.is_link = False
+        self.is_pair = False
         self.in_use = False  # the caller may hold graphs or tensors that point into it
         self.watchdog = Watchdog(f"commkit watchdog of {name}")
         self._owner = os.getpid()
         self._failing = threading.Lock()
-        self._resources: dict[object, Resource] = {}
+        self._resources: dict[object, Any] = {}  # each a Resource, of the kind that its key means
 
         try:
             self.config = read_config()
@@ -72,8 +72,7 @@ class Group(Resource):
         settings = {"commkit version": __version__, "device type": device.type}
         member = dataclasses.asdict(describe_member(self.config.host_id, device))
         posts = self.agree("set-up", settings | self.config.shared(), member)
-        members = [{k: tuple(v) if isinstance(v, list) else v for k, v in p.items()} for p in posts]
-        self.topology = Topology(tuple(Member(**fields) for fields in members))  # type: ignore[arg-type]
+        self.topology = Topology(tuple(map(Member.from_json, posts)))
         log.info("%s: %s", name, self.topology)
 
     @property
@@ -84,13 +83,13 @@ class Group(Resource):
         """
         return (GlooCommunicator if why_no_nccl(self) else NcclCommunicator).of(self).peers
 
-    def become_a_link(self) -> None:
-        """A rank may have many links, and what the user prefers may not exist on two ranks."""
-        config, self.is_link = self.config, True
+    def become_a_pair(self) -> None:
+        """A rank may be in many pairs, and what the user prefers may not exist on two ranks."""
+        config, self.is_pair = self.config, True
         preferences = {
             name: (*listed, "auto") for name, listed in config.preferences.items() if listed
         }
-        workspace_mb = min(config.workspace_mb, _LINK_WORKSPACE_MB)
+        workspace_mb = min(config.workspace_mb, _PAIR_WORKSPACE_MB)
         self.config = dataclasses.replace(
             config,
             preferences=preferences,
@@ -124,16 +123,16 @@ class Group(Resource):
         """The group's one resource of that key, made at first use."""
         if key not in self._resources:
             refuse_during_capture(self.device, "allocate")
-            with _torch.without_callers_modes(), self.bootstrap.whole("a set-up"):
+            with torch_private.without_callers_modes(), self.bootstrap.whole("a set-up"):
                 self._resources[key] = make()
-        return self._resources[key]  # type: ignore[return-value]
+        return self._resources[key]
 
     def keep(self, key: object, resource: R) -> R:
         """For a resource that allocates nothing, and so may appear during a capture."""
-        return self._resources.setdefault(key, resource)  # type: ignore[return-value]
+        return self._resources.setdefault(key, resource)
 
     def find(self, kind: type[R]) -> R | None:
-        return self._resources.get(kind)  # type: ignore[return-value]
+        return self._resources.get(kind)
 
     def discard(self, key: object) -> None:
         if key in self._resources:
@@ -207,7 +206,7 @@ class Group(Resource):
 
     def resume(self) -> None:
         if self.suspended:
-            with contextlib.ExitStack() as undo, _torch.without_callers_modes():
+            with contextlib.ExitStack() as undo, torch_private.without_callers_modes():
                 for resource in self._resources.values():
                     resource.resume()
                     undo.callback(resource.suspend)

@@ -12,8 +12,8 @@ from typing import NamedTuple, TypeVar
 import torch
 import torch.distributed as dist
 
-from commkit import _torch
-from commkit.call import Place
+from commkit.core import torch_private
+from commkit.core.call import Place
 from commkit.errors import CommError, CommTimeoutError, ConfigError, MismatchError
 from commkit.group.bootstrap import Restarted
 from commkit.group.group import Group, is_capturing
@@ -28,9 +28,9 @@ class Membership(NamedTuple):
     place: Place
     ranks: tuple[int, ...]  # global ones, or 0 to W - 1 for a ProcessGroup that has none
     owner: dist.ProcessGroup | Group  # whose store it meets on, and whose end it shares
-    pair: tuple[int, ...] = ()  # for a link, its sender and its receiver within the group
+    pair: tuple[int, ...] = ()  # for a pair, its sender and its receiver within the group
 
-    def link(self, sender: int, receiver: int) -> "Membership":
+    def of_pair(self, sender: int, receiver: int) -> "Membership":
         """A group of two of the members, which they alone set up."""
         place, ranks = Place(int(self.place.rank == receiver), 2), self.ranks
         return Membership(
@@ -57,7 +57,7 @@ def identify(group: GroupLike) -> Membership:
         return Membership(group, Place(group.rank, group.size), group.ranks, group)
     world = current_world()
     if group is not None and group is not world and isinstance(group, dist.ProcessGroup):
-        known = _torch.global_ranks(group) or tuple(range(group.size()))
+        known = torch_private.global_ranks(group) or tuple(range(group.size()))
         return Membership(id(group), Place(group.rank(), len(known)), known, group)
     if world is None:
         raise CommError("call torch.distributed.init_process_group() before using commkit")
@@ -83,7 +83,8 @@ def identify(group: GroupLike) -> Membership:
 def join(member: Membership, device: torch.device) -> Group:
     """The group for tensors on `device`; collective the first time."""
     owner, key = member.owner, (member.identity, device.type, id(member.owner), member.pair)
-    if (group := _groups.get(key)) is None:
+    group = _groups.get(key)
+    if group is None:
         if device.type not in ("cpu", "cuda"):
             raise ValueError(f"tensor must be on the CPU or a CUDA device, not on {device}")
         if _abandoned:
@@ -100,10 +101,10 @@ def join(member: Membership, device: torch.device) -> Group:
             store, name = owner.get_group_store(), f"{kind} {member.ranks}"
         if member.pair:  # tuples of ranks share the world's store, so the name tells them apart
             within = member.identity if isinstance(member.identity, tuple) else "its group"
-            name = f"link {member.ranks} of {within}"
+            name = f"pair {member.ranks} of {within}"
         group = _groups[key] = Group(store, name, member.place.rank, member.ranks, device)
         if member.pair:
-            group.become_a_link()
+            group.become_a_pair()
     if group.device != device:
         raise ValueError(f"tensor is on {device}, but {group.name} was set up on {group.device}")
     return group
@@ -154,16 +155,18 @@ def _close(keys: list[_Key]) -> None:
 
 
 def watch_world() -> None:
-    if (world := current_world()) is not None:
+    world = current_world()
+    if world is not None:
         _watch(world)
 
 
 def _watch(owner: dist.ProcessGroup) -> None:
     """A group outside torch's registry is never destroyed, so its last reference counts."""
-    if (owner_id := id(owner)) not in _watched:
+    owner_id = id(owner)
+    if owner_id not in _watched:
         _watched.add(owner_id)
-        if _torch.global_ranks(owner):
-            _torch.on_destroy(owner, partial(_orphan, owner_id, True))
+        if torch_private.global_ranks(owner):
+            torch_private.on_destroy(owner, partial(_orphan, owner_id, True))
         else:  # the garbage collector may run anywhere, so closing waits for the next call
             weakref.finalize(owner, partial(_orphan, owner_id, False)).atexit = False
 
@@ -173,7 +176,8 @@ def _orphan(owner_id: int, close_now: bool) -> None:
     _watched.discard(owner_id)
     world_tag = secrets.token_hex(4)
     for key in [key for key in list(_groups) if key[2] == owner_id]:
-        _orphans.append(group := _groups.pop(key))
+        group = _groups.pop(key)
+        _orphans.append(group)
         group.failure = group.failure or CommError(f"{group.name} was destroyed")
     if close_now:
         _close_orphans()

@@ -7,10 +7,11 @@ from collections import Counter
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import torch
 
-from commkit.config import log
+from commkit.core.config import log
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,13 @@ class Member:
     clique: str = ""  # the NVLink domain, where it may span hosts
     host_name: str = ""  # for people; `host` decides
     p2p_off_by: str = ""  # the variable with which the user has turned NCCL's peer access off
+
+    @classmethod
+    def from_json(cls, fields: dict[str, Any]) -> "Member":
+        lists: dict[str, Any] = {
+            name: tuple(fields[name]) for name in ("nvlink_to", "no_access_to")
+        }
+        return cls(**fields | lists)
 
 
 @dataclass(frozen=True)
@@ -93,7 +101,7 @@ class Topology:
     def __str__(self) -> str:
         """Also the key of a tuning table, so the wording is part of that format."""
         gpus = " + ".join(sorted({member.gpu for member in self.members}))
-        ranks = f"{self.size} rank{'s' * (self.size > 1)}"
+        ranks = f"{self.size} ranks" if self.size > 1 else "1 rank"
         hosts = f" on {len(self.hosts)} hosts" if len(self.hosts) > 1 else ""
         if self.link == "shared":
             return f"{ranks} on one {gpus}"
@@ -141,11 +149,11 @@ def describe_member(host_id: str, device: torch.device) -> Member:
         no_access_to=tuple(unreachable),
         host_name=host_name,
         p2p_off_by=_p2p_off_by(),
-        **_nvlink_facts(uuid),  # type: ignore[arg-type]
+        **_nvlink_facts(uuid),
     )
 
 
-def _nvlink_facts(uuid: str) -> dict[str, object]:
+def _nvlink_facts(uuid: str) -> dict[str, Any]:
     try:
         import pynvml as nvml
 

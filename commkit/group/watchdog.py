@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Callable
 
-from commkit.config import log
+from commkit.core.config import log
 
 _PERIOD = 0.05
 

@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from commkit import config
-from commkit.call import Call
+from commkit.core import config
+from commkit.core.call import Call
 from commkit.fusions.params import FusedOutput, FusionOp, FusionParams
 from commkit.group.group import Group
 from commkit.group.membership import identify, with_group
@@ -27,7 +27,7 @@ def adopt(
         ranks, router = live.size, router_of(live)
         rows = Call("all_gather", dtype, ranks, ranks, 8, (1,) * ranks)
         router.expect(max_tokens, max_tokens * width)
-        router.prepare_like([rows.part("all_reduce", counts=()), rows, rows._replace(run=8)])
+        router.prepare_like([rows.part("all_reduce", counts=()), rows, rows._replace(stripe=8)])
         live.in_use = True
         return live
 

@@ -14,7 +14,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 import commkit
-from commkit import _torch
+from commkit.core import torch_private
 from commkit.integrations.work_queue import Work, WorkQueue
 
 Tensors = list[Tensor]
@@ -49,10 +49,10 @@ class CommkitProcessGroup(dist.ProcessGroup):
         self._links: dict[tuple[str, int], WorkQueue] = defaultdict(WorkQueue)
         gloo = dist.ProcessGroupGloo(dist.PrefixStore("gloo", store), rank, size, timeout)
         if dist.is_nccl_available() and torch.cuda.is_available():  # it connects at first use
-            options = _torch.nccl_options(timeout)
+            options = torch_private.nccl_options(timeout)
             nccl = dist.ProcessGroupNCCL(dist.PrefixStore("nccl", store), rank, size, options)
-            _torch.add_backend(self, "nccl", nccl, "cuda")
-        _torch.add_backend(self, "gloo", gloo, "cpu")
+            torch_private.add_backend(self, "nccl", nccl, "cuda")
+        torch_private.add_backend(self, "gloo", gloo, "cpu")
 
     def getBackendName(self) -> str:
         return "commkit"

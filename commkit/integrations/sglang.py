@@ -10,8 +10,8 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 import commkit
-from commkit.call import Call
-from commkit.config import read_flag
+from commkit.core.call import Call
+from commkit.core.config import read_flag
 from commkit.integrations.engine import adopt, all_reduce_norm, can_fuse
 from commkit.selection.router import router_of
 

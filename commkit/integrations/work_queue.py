@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.futures import Future
 
-from commkit import _torch
+from commkit.core import torch_private
 
 
 class Work(dist.Work):
@@ -94,7 +94,7 @@ class WorkQueue:
                 future.set_exception(error)  # type: ignore[arg-type]
 
         inference = torch.is_inference_mode_enabled()
-        if on_gpu and (_torch.is_capturing() or not may_block):
+        if on_gpu and (torch_private.is_capturing() or not may_block):
             self.drain()
             run()
         else:
@@ -108,12 +108,12 @@ class WorkQueue:
 
     def _follow_the_last(self, device: torch.device) -> None:
         """Nothing can wait across the edge of a capture: there the caller keeps the order."""
-        key = _torch.current_stream(device.index), _torch.is_capturing()
+        key = torch_private.current_stream(device.index), torch_private.is_capturing()
         if key != self._last_key:
             current = torch.cuda.current_stream(device)
             if self._last is not None and key[1] == self._last_key[1]:
                 with torch.cuda.stream(self._last):
-                    is_alike = _torch.is_capturing() == key[1]
+                    is_alike = torch_private.is_capturing() == key[1]
                 if is_alike:
                     current.wait_stream(self._last)
             self._last, self._last_key = current, key

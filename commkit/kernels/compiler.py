@@ -12,7 +12,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from commkit.config import log
+from commkit.core.config import log
 from commkit.errors import CommError
 from commkit.kernels.kernel import headers
 

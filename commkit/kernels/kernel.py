@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-from commkit.call import PACKET_BYTES, Header
+from commkit.core.call import PACKET_BYTES, KernelPart
 
 WARP = 32
 _ELEMENTS = {
@@ -53,7 +53,7 @@ class Tiling:
 class Kernel:
     """csrc/core/arguments.cuh says what the constants mean."""
 
-    parts: tuple[Header, ...]  # in order of inclusion, with the file of csrc/kernels last
+    parts: tuple[KernelPart, ...]  # in order of inclusion, with the file of csrc/kernels last
     dtype: torch.dtype
     ranks: int
     shards: int

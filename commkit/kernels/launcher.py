@@ -3,13 +3,16 @@
 import ctypes
 from functools import cached_property
 
-from commkit import _torch, cuda
-from commkit.call import FLOATS, OPS, Binder, Call, Runner, size_class
-from commkit.group.group import Group, Resource
-from commkit.kernels import compiler, loader, plans
+from commkit.core import cuda, torch_private
+from commkit.core.call import FLOATS, Binder, Call, Runner
+from commkit.core.size_classes import size_class
+from commkit.group.group import Group
+from commkit.group.resource import Resource
+from commkit.kernels import compiler, loader, specs
 from commkit.kernels.kernel import Tiling
-from commkit.kernels.plans import Plan, Target, WindowView
+from commkit.kernels.plans import Launch, Plan, Target, WindowView
 from commkit.kernels.tilings import Hardware
+from commkit.memory.heap import Heap
 from commkit.memory.workspace import Workspace
 
 
@@ -52,19 +55,21 @@ def _binder(plan: Plan, group: Group, workspace: Workspace | None) -> Binder:
     template = plan.arguments(WindowView(*workspace.view) if workspace else WindowView())
     grid = _Grid(kernel.tiling, group.config.pdl and group.topology.capability >= 90)
     launch, config, device = cuda.bindings().cuLaunchKernelEx, grid.config, group.device.index
-    current_device, current_stream = _torch.current_device, _torch.current_stream
-    copy, setter = type(template).from_buffer_copy, OPS[plan.op].setter
+    current_device, current_stream = torch_private.current_device, torch_private.current_stream
+    copy = type(template).from_buffer_copy
 
     def bind(call: Call) -> Runner:
         if function.handle is None:  # its load was put off, and may have failed
             loader.load(kernel, group)
         args = copy(template)
-        blocks, fill = plan.set_sizes(args, call), setter(call, kernel, group)
+        blocks = plan.set_sizes(args, call)
+        fill = plan.spec.filler(Launch(call, kernel, args, group.rank, group.find(Heap)))
         pointer = ctypes.c_void_p(ctypes.addressof(args))
 
         def run(*operands: object) -> None:
-            fill(args, *operands)
-            if (stream := current_stream(device)) != grid.stream:
+            fill(*operands)
+            stream = current_stream(device)
+            if stream != grid.stream:
                 config.hStream = grid.stream = stream
             if workspace is not None:
                 if workspace.report.fault:
@@ -104,7 +109,7 @@ class Launcher(Resource):
         """The call's kernel without an exchange, or None where torch must do the work."""
         if call.dtype not in FLOATS or why_no_kernels(self._group):
             return None
-        plan = plans.plan_or_refusal(size_class(call), protocol, self.local_target)
+        plan = specs.plan_or_refusal(size_class(call), protocol, self.local_target)
         return None if isinstance(plan, str) else self.binder(plan)(call)
 
     def binder(self, plan: Plan, workspace: Workspace | None = None) -> Binder:

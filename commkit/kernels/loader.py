@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import torch
 
-from commkit import cuda
+from commkit.core import cuda
 from commkit.errors import CommError
 from commkit.group.group import Group, refuse_during_capture
 from commkit.kernels import compiler

@@ -2,22 +2,19 @@
 
 import ctypes
 import struct
-from collections.abc import Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from ctypes import Structure
 from dataclasses import dataclass, replace
-from functools import cached_property, lru_cache
-from typing import NamedTuple
+from functools import cached_property
+from typing import NamedTuple, Protocol
 
-from commkit.call import (
-    FLOATS,
-    NO_QUANTISER,
-    NO_SOURCE,
-    OPS,
-    Call,
-    Header,
-    ceil_div,
-    size_class,
-)
-from commkit.config import Config
+from torch import Tensor
+
+from commkit.core.call import FLOATS, NO_QUANTISER, NO_SOURCE, Call, KernelPart
+from commkit.core.catalog import CATALOG
+from commkit.core.config import Config
+from commkit.core.shapes import ceil_div
 from commkit.errors import UnsupportedError
 from commkit.kernels.arguments import structure_of
 from commkit.kernels.kernel import Kernel, Tiling
@@ -55,8 +52,8 @@ class Target(NamedTuple):
         return cls(ranks, hardware, nbytes, paced=link == "pcie" and ranks > 2)
 
     @property
-    def transport(self) -> Header:
-        return Header("transport/multicast" if self.multicast else "transport/unicast")
+    def transport(self) -> KernelPart:
+        return KernelPart("transport/multicast" if self.multicast else "transport/unicast")
 
 
 class WindowView(NamedTuple):
@@ -69,11 +66,62 @@ class WindowView(NamedTuple):
     timeout_ticks: int = 0
 
 
+# Puts a runner's operands into the kernel's arguments, before each launch.
+Filler = Callable[..., None]
+
+
+class Heaps(Protocol):
+    """Finds tensors from `commkit.empty` on the other ranks."""
+
+    def locate(self, call: Call, *tensors: Tensor) -> tuple[int, list[list[int]]]:
+        """A hash of the call and of where the tensors lie, and each one's address on every rank."""
+
+
+class Launch(NamedTuple):
+    """The launches of one call on one rank."""
+
+    call: Call
+    kernel: Kernel
+    args: Structure
+    rank: int
+    heap: Heaps | None  # for a direct kernel
+
+    def locate(self, *tensors: Tensor) -> list[list[int]]:
+        """Each tensor's address on every rank. The kernel checks that all ranks mean the same."""
+        assert self.heap
+        self.args.identity, addresses = self.heap.locate(self.call, *tensors)
+        return addresses
+
+
+class KernelSpec(ABC):
+    """The kernels of one op: which serves a size class, and what it is given."""
+
+    def protocols(self, call: Call) -> tuple[str, ...]:
+        """The algorithms that have a kernel of their own. All other names share one."""
+        return ()
+
+    @abstractmethod
+    def kernel(self, largest: Call, protocol: str, target: Target) -> Kernel:
+        """The kernel of a size class. UnsupportedError says why there is none."""
+
+    def extent(self, call: Call, kernel: Kernel) -> tuple[int, list[int]]:
+        """The kernel's elements in a row, and in each shard."""
+        width = call.columns * call.dtype.itemsize // kernel.dtype.itemsize
+        row = call.columns if call.traits.needs_rows else kernel.row_elements
+        rows = call.counts if kernel.shards > 1 else (call.rows,)
+        return row, [count * width for count in rows]
+
+    @abstractmethod
+    def filler(self, launch: Launch) -> Filler:
+        """Sets the arguments that the call's launches share, and returns what sets the rest."""
+
+
 @dataclass(frozen=True, eq=False)
 class Plan:
     """What all calls of a size class share."""
 
     op: str
+    spec: KernelSpec
     kernel: Kernel
     pool: Pool
     most_blocks: int
@@ -88,7 +136,7 @@ class Plan:
     def arguments(self, view: WindowView) -> ctypes.Structure:
         """All that depends on neither the sizes nor the tensors."""
         args, pool = structure_of(self.kernel)(), self.pool
-        args.rank, args.op = view.rank, list(OPS).index(self.op)
+        args.rank, args.op = view.rank, CATALOG[self.op].id
         args.controls, args.mailboxes = pool.controls, pool.mailboxes
         args.slot_bytes, args.tiles_per_epoch = pool.slot_bytes, self.tiles_per_epoch
         args.window[:] = view.addresses[view.rank :] + view.addresses[: view.rank]
@@ -103,12 +151,14 @@ class Plan:
 
     def set_sizes(self, args: ctypes.Structure, call: Call) -> int:
         """Returns the blocks to launch."""
-        kernel, (matrix, offset), most = self.kernel, self._matrix, self.most_blocks
-        columns, sizes = OPS[call.op].extent(call, kernel)
+        kernel, most = self.kernel, self.most_blocks
+        matrix, offset = self._matrix
+        columns, sizes = self.spec.extent(call, kernel)
         rows = ceil_div(max(sizes), columns)
         matrix.pack_into(args, offset, rows, columns, *ring_order(sizes, columns, args.rank))
         blocks = most if kernel.fixed_grid else blocks_for(rows, most) * kernel.tiling.cluster
-        if self.hardware.signals_early if call.early_signal is None else call.early_signal:
+        asked = call.own.early_signal
+        if self.hardware.signals_early if asked is None else asked:
             is_small = blocks * kernel.tiling.threads <= self.hardware.sms * _EARLY_THREADS_PER_SM
             args.signals_early = kernel.tiling.one_row and is_small
         return blocks
@@ -121,7 +171,8 @@ def ring_order(sizes: Sequence[int], columns: int, rank: int) -> list[int]:
     edges: list[int] = []
     end = 0
     for size in sizes:
-        edges += (begin := end), (end := end + size), begin // columns
+        begin, end = end, end + size
+        edges += begin, end, begin // columns
     return edges[3 * rank :] + edges[: 3 * rank]
 
 
@@ -133,24 +184,7 @@ def why_no_float_sum(call: Call) -> str | None:
     return None
 
 
-def plan(call: Call, protocol: str, target: Target) -> Plan:
-    """The one launch that serves a call with elements. UnsupportedError says why there is none."""
-    if isinstance(found := plan_or_refusal(size_class(call), protocol, target), str):
-        raise UnsupportedError(found)
-    return found
-
-
-@lru_cache(1 << 15)
-def plan_or_refusal(largest: Call, protocol: str, target: Target) -> Plan | str:
-    try:
-        return why_no_float_sum(largest) or fit(
-            largest, largest.operation.kernel(largest, protocol, target), target
-        )
-    except UnsupportedError as error:
-        return str(error)
-
-
-def fit(largest: Call, kernel: Kernel, target: Target) -> Plan:
+def fit(largest: Call, spec: KernelSpec, kernel: Kernel, target: Target) -> Plan:
     """Finds the kernel its channels."""
     pool: Pool | None = _NO_POOL
     if target.workspace_bytes:
@@ -158,7 +192,8 @@ def fit(largest: Call, kernel: Kernel, target: Target) -> Plan:
         pool = layout.pool_for(kernel.tile_bytes, kernel.staged)
     if pool is None:
         raise UnsupportedError(f"a tile of {kernel.tile_bytes} bytes does not fit a channel")
-    tiling, (columns, sizes) = kernel.tiling, largest.operation.extent(largest, kernel)
+    tiling = kernel.tiling
+    columns, sizes = spec.extent(largest, kernel)
     rows = ceil_div(max(sizes), columns)
     if kernel.few_blocks:
         pool = pool.merged(kernel.few_blocks)
@@ -167,19 +202,19 @@ def fit(largest: Call, kernel: Kernel, target: Target) -> Plan:
         raise UnsupportedError("the workspace has too few channels for a cluster a row")
     tiling = replace(tiling, one_row=tiling.one_row and rows <= most)
     kernel = replace(kernel, tiling=tiling, ragged=largest.is_ragged, paced=target.paced)
-    return Plan(largest.op, kernel, pool, most, target.hardware)
+    return Plan(largest.op, spec, kernel, pool, most, target.hardware)
 
 
-def pipeline(call: Call, target: Target, *exchange: Header) -> tuple[Header, ...]:
+def pipeline(call: Call, target: Target, *exchange: KernelPart) -> tuple[KernelPart, ...]:
     """The parts of a kernel that runs the call's fusion around `exchange`, its own file last."""
     source, epilogue, quantiser = NO_SOURCE, "store", NO_QUANTISER
     if fusion := call.fusion:
-        source, epilogue, quantiser = fusion.source, fusion.epilogue.name, fusion.quantiser
+        source, epilogue, quantiser = fusion.source, fusion.epilogue, fusion.quantiser
     if refusal := source.refusal or quantiser.refusal:
         raise UnsupportedError(refusal)
     if any(width % call.pack for width in call.widths):
         raise UnsupportedError(f"norms of widths {call.widths} end inside a packet")
-    last = Header(f"epilogue/{epilogue}", (("kWideWeights", call.wide_weights),))
+    last = KernelPart(f"epilogue/{epilogue}", (("kWideWeights", call.wide_weights),))
     return target.transport, source, quantiser, last, *exchange
 
 

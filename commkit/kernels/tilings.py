@@ -5,8 +5,8 @@ The thresholds were measured with 2 to 8 ranks on one H100 or H200 under MPS.
 
 from typing import NamedTuple
 
-from commkit.call import ceil_div, round_up
-from commkit.config import Config
+from commkit.core.config import Config
+from commkit.core.shapes import ceil_div, round_up
 from commkit.kernels.kernel import WARP, Tiling
 
 _MAX_THREADS = 1024

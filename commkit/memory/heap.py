@@ -1,17 +1,21 @@
 """The tensors of `commkit.empty`, which peers reach directly."""
 
 import weakref
+from collections.abc import Sequence
 
 import torch
+from torch import Tensor
 
-from commkit import cuda
-from commkit.call import round_up
-from commkit.dense import is_dense
-from commkit.group.group import Group, Resource, is_capturing
+from commkit.core import cuda
+from commkit.core.call import Call
+from commkit.core.shapes import round_up
+from commkit.core.tensors import is_dense
+from commkit.group.group import Group, is_capturing
+from commkit.group.resource import Resource
 from commkit.memory.vmm import VmmWindow
 
 _ALIGNMENT = 512
-_heaps: list["Heap"] = []
+HEAPS: list["Heap"] = []
 _unreferenced: list[tuple[VmmWindow, torch.device]] = []  # until no graph is being captured
 
 
@@ -36,7 +40,7 @@ class Heap(Resource):
         self._windows: list[VmmWindow] = []
         self._leases: list[_Lease] = []
         self._used = 0  # of the last window
-        _heaps.append(self)
+        HEAPS.append(self)
 
     def allocate(self, nbytes: int) -> torch.Tensor:
         """Collective."""
@@ -48,15 +52,23 @@ class Heap(Resource):
         self._used += round_up(nbytes, _ALIGNMENT)
         return cuda.as_tensor(address, nbytes, self._group.device, self._leases[-1])
 
-    def locate(self, address: int) -> tuple[int, int] | None:
+    def place_of(self, address: int) -> tuple[int, int] | None:
         """The window and offset of one of our addresses."""
         for index, window in enumerate(self._windows):
-            if 0 <= (offset := address - window.addresses[self._group.rank]) < window.nbytes:
+            offset = address - window.addresses[self._group.rank]
+            if 0 <= offset < window.nbytes:
                 return index, offset
         return None
 
-    def on_every_rank(self, place: tuple[int, int]) -> list[int]:
-        return [address + place[1] for address in self._windows[place[0]].addresses]
+    def locate(self, call: Call, *tensors: Tensor) -> tuple[int, list[list[int]]]:
+        """A hash of the call and of where the tensors lie, and each one's address on every rank."""
+        places = [place for x in tensors if (place := self.place_of(x.data_ptr()))]
+        assert len(places) == len(tensors)
+        kind = *f"{call.op} {call.dtype}".encode(), call.numel, call.counts, call.widths
+        addresses = [
+            [start + offset for start in self._windows[index].addresses] for index, offset in places
+        ]
+        return hash((*places, *kind)), addresses
 
     def device_bytes(self) -> int:
         return sum(window.device_bytes() for window in self._windows)
@@ -74,14 +86,17 @@ class Heap(Resource):
             raise
 
     def close(self) -> None:
-        _heaps.remove(self)
+        HEAPS.remove(self)
         self._windows.clear()
         self._leases.clear()
 
 
-def heap_holding(*tensors: torch.Tensor) -> Heap | None:
-    """The one in which they all lie, if they are dense."""
-    for heap in _heaps:
-        if all(is_dense(x) and heap.locate(x.data_ptr()) for x in tensors):
+def heap_holding(tensors: Sequence[Tensor | None]) -> Heap | None:
+    """The heap in which they all lie, if a kernel can take each as it is."""
+    plain = [x for x in tensors if x is not None and is_dense(x) and not x.requires_grad]
+    if not plain or len(plain) < len(tensors):
+        return None
+    for heap in HEAPS:
+        if all(heap.place_of(x.data_ptr()) for x in plain):
             return heap
     return None

@@ -8,7 +8,7 @@ memory. csrc/core/channel.cuh says what a channel is.
 from dataclasses import dataclass
 from functools import cache
 
-from commkit.call import round_up
+from commkit.core.shapes import round_up
 
 HEADER_BYTES = 128
 _SLOT_BYTES = (40 << 10, 160 << 10, 640 << 10, 32 << 10)

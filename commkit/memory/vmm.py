@@ -8,8 +8,8 @@ import os
 from contextlib import ExitStack
 from typing import TYPE_CHECKING
 
-from commkit import cuda
-from commkit.call import round_up
+from commkit.core import cuda
+from commkit.core.shapes import round_up
 from commkit.group.group import Group
 from commkit.memory.descriptors import share_descriptors
 from commkit.memory.window import Window

@@ -1,6 +1,6 @@
 """Memory that a group shares. Providers differ in how they get it; kernels see only this."""
 
-from commkit.group.group import Resource
+from commkit.group.resource import Resource
 
 
 class Window(Resource):

@@ -6,10 +6,12 @@ import math
 
 import torch
 
-from commkit import _torch, cuda
-from commkit.call import OPS, PACKET_BYTES
+from commkit.core import cuda, torch_private
+from commkit.core.call import PACKET_BYTES
+from commkit.core.catalog import OP_NAMES
 from commkit.errors import CommError, CommTimeoutError, MismatchError
-from commkit.group.group import Group, Resource
+from commkit.group.group import Group
+from commkit.group.resource import Resource
 from commkit.memory.layout import lay_out
 from commkit.memory.vmm import VmmWindow
 from commkit.memory.window import Window
@@ -95,7 +97,9 @@ class Workspace(Resource):
 
     def next_launch_id(self, stream: int) -> int:
         """Tells launches apart. Eager ones count in twos, so the device sees one overtake."""
-        capturing = stream and _torch.is_capturing()  # no graph can capture the default stream
+        capturing = (
+            stream and torch_private.is_capturing()
+        )  # no graph can capture the default stream
         return next(self._captured if capturing else self.launch_ids) & 0xFFFFFFFF
 
     def raise_fault(self) -> None:
@@ -105,7 +109,7 @@ class Workspace(Resource):
     def fault(self) -> CommError:
         report, group = self.report, self.group
         kind, finder = report.fault & 0xFF, group.ranks[report.fault >> 8]
-        where = f"{group.name}: {list(OPS)[report.op]}, sequence number {report.sequence}"
+        where = f"{group.name}: {OP_NAMES[report.op]}, sequence number {report.sequence}"
         if kind in (OVERLAP, REORDERED):
             cause = (
                 f"rank {finder} had two ops in flight on the group"

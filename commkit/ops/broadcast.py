@@ -1,22 +1,20 @@
 """broadcast."""
 
-import math
-from ctypes import Structure
+from typing import NamedTuple
 
-import torch
-import torch.distributed as dist
 from torch import Tensor
 
-from commkit import reference
-from commkit.call import PACKET_BYTES, Call, Header, Place, Runner, Shape, ceil_div
-from commkit.cases import Case, Problem
-from commkit.checks import check_root, whole_number
-from commkit.dispatch import BackendLike, GroupLike, run
-from commkit.group.group import Group
-from commkit.kernels import plans, tilings
-from commkit.kernels.kernel import Kernel
-from commkit.ops import plain
-from commkit.ops.base import Composition, Function, Question, Traffic, Zeros
+from commkit.backends.base import BackendLike
+from commkit.core.call import Call, Place, Runner, Shared
+from commkit.core.checks import check_root, check_tensor, whole_number
+from commkit.core.op import Composition, Described, InPlace, Inputs, Op, Output, Site, Traffic
+from commkit.core.shapes import as_matrix
+from commkit.dispatch.entry import run
+from commkit.group.membership import GroupLike
+
+
+class RootOptions(NamedTuple):
+    root: int
 
 
 def broadcast(
@@ -27,70 +25,39 @@ def broadcast(
     *,
     out: Tensor | None = None,
 ) -> Tensor:
-    """The tensor of rank `src` of the group. On the others, `tensor` gives the shape and dtype."""
-    return run(BROADCAST, group, backend, (tensor, whole_number("src", src), out))
+    """Returns the tensor of rank `src` of the group, with every bit kept.
+
+    On the other ranks `tensor` only gives the shape and dtype. `out=tensor` works in place.
+    `group` and `backend` are as in `all_reduce`.
+    """
+    options = RootOptions(whole_number("src", src))
+    return run(BROADCAST, group, backend, (tensor,), (out,), options)[0]
 
 
-class Broadcast(plain.PlainOp):
-    adds = False
+class Broadcast(Op[RootOptions]):
+    options_type = RootOptions
 
-    def call(self, place: Place, shape: Shape, dtype: torch.dtype, src: int) -> tuple[Call, Shape]:
-        check_root("src", src, place.size)
-        matrix = math.prod(shape[:-1]), shape[-1] if shape else 1
-        return Call(self.name, dtype, place.size, *matrix, detail=src), shape
-
-    def detail(self, place: Place, question: Question) -> int:
-        return place.size // 2
-
-    def invoke(
-        self, method: Function, group: object, call: Call, x: Tensor, **out: Tensor
-    ) -> Tensor:
-        return method(x, call.detail, group, **out)
-
-    def summary(self, call: Call, x: Tensor, *_: object) -> str:
-        return f"{list(x.shape)}, src={call.detail}"
-
-    def in_place_at(self, call: Call, rank: int) -> int:
-        return 0
+    def describe(self, place: Place, inputs: Inputs, options: RootOptions) -> Described:
+        (x,) = inputs
+        shape = tuple(check_tensor("tensor", x).shape)
+        check_root("src", options.root, place.size)
+        rows, columns = as_matrix(shape)
+        shared = Shared(shape, root=options.root)
+        call = Call(self.name, x.dtype, place.size, rows, columns, shared=shared)
+        return call, (Output(shape, x.dtype, in_place=InPlace(0)),)
 
     def traffic(self, call: Call) -> Traffic:
         return Traffic(1, call.nbytes * (call.ranks - 1), fans_out=True)
 
-    def kernel(self, largest: Call, protocol: str, target: plans.Target) -> Kernel:
-        packets = ceil_div(largest.nbytes, PACKET_BYTES)
-        tiling = tilings.flat_tiling(target.hardware, packets, tilings.packet_choices(), 2)
-        parts, boxes = (target.transport, Header("kernels/broadcast")), tiling.packets
-        return Kernel(parts, torch.uint8, target.ranks, 1, tiling, plans.with_escape_masks(boxes))
-
-    def setter(self, call: Call, kernel: Kernel, group: Group) -> Function:
-        def set_with_root(args: Structure, x: Tensor, out: Tensor) -> None:
-            args.input, args.output, args.root = x.data_ptr(), out.data_ptr(), call.detail
-
-        return set_with_root
-
     def compositions(self, call: Call) -> list[Composition]:
         """A gather in which only the root has rows."""
-        counts = tuple(call.rows * (rank == call.detail) for rank in range(call.ranks))
+        counts = tuple(call.rows if rank == call.shared.root else 0 for rank in range(call.ranks))
 
-        def build(group: Group, gather: Runner) -> Runner:
-            shape, own = (call.rows, call.columns), counts[group.rank]
+        def build(site: Site, gather: Runner) -> Runner:
+            shape, own = (call.rows, call.columns), counts[site.rank]
             return lambda x, out: gather(x.view(shape)[:own].clone(), out.view(shape))
 
-        return [Composition([call.part("token_all_gather", counts=counts)], build, 1)]
-
-    def workload(self, tokens: int, hidden: int, dtype: torch.dtype, ranks: int) -> Case:
-        return Case(self.name, (tokens, hidden), dtype)
-
-    def cases(self, ranks: int) -> list[Case]:
-        cases = [Case(self.name, shape) for shape in ((), (32768,), (0, 8))]
-        return cases + [Case(self.name, (9, 37), dtype) for dtype in plain.MOVED_DTYPES]
-
-    def expected(self, problem: Problem, rank: int) -> Tensor:
-        return reference.broadcast(problem.inputs, problem.call.detail)
-
-    def baseline(self, call: Call, zeros: Zeros, peers: dist.ProcessGroup | None) -> Function:
-        whole = zeros(call.numel)
-        return lambda: dist.broadcast(whole, call.detail, peers)
+        return [Composition([call.part("token_all_gather", counts=counts)], build, passes=1)]
 
 
-BROADCAST = Broadcast(broadcast)
+BROADCAST = Broadcast("broadcast")

@@ -1,37 +1,79 @@
-"""fused_all_reduce, fused_reduce_scatter and fused_all_gather."""
+"""The fused collectives' public functions. docs/fused-ops.md defines their arithmetic."""
 
-from dataclasses import replace
-from functools import partial
 from typing import cast
 
-import torch
 from torch import Tensor
 
-from commkit import reference
-from commkit.call import Call, Header, Place
-from commkit.cases import Case, Problem, allowed_ulps
-from commkit.dispatch import BackendLike, GroupLike
-from commkit.fusions.params import FusedOutput, FusionParams, NormOutput
-from commkit.fusions.quantisers import (
-    MXFP8,
-    NVFP4,
-    FP8PerGroup,
-    FP8PerToken,
-    FP8Static,
-    ScaleLayout,
+from commkit.backends.base import BackendLike
+from commkit.core.checks import check_signal, check_tensor, rows_of, whole_number
+from commkit.core.shapes import split_evenly
+from commkit.dispatch.entry import place_in, run
+from commkit.fusions.operands import (
+    OUTPUT_FIELDS,
+    FusedInputs,
+    FusedOptions,
+    flat_outs,
+    flatten,
+    split_quant,
 )
-from commkit.fusions.sources import MoeFinalize, MoeReduce
-from commkit.kernels import plans
-from commkit.kernels.kernel import Kernel
-from commkit.ops.all_gather import ALL_GATHER, TOKEN_ALL_GATHER
-from commkit.ops.all_reduce import ALL_REDUCE
-from commkit.ops.base import Composition, Question
-from commkit.ops.fused_examples import ExemplifiedOp
-from commkit.ops.fused_steps import around
-from commkit.ops.plain import PlainOp, shard_tiling
-from commkit.ops.reduce_scatter import TOKEN_REDUCE_SCATTER
+from commkit.fusions.params import FusedOutput, FusionOp, FusionParams, NormOutput
+from commkit.fusions.quantisers import Quantiser
+from commkit.group.membership import GroupLike
+from commkit.ops.all_gather import ALL_GATHER, GatherOptions
+from commkit.ops.all_reduce import ALL_REDUCE, ReduceOptions
+from commkit.ops.fused_op import (
+    ALL_REDUCE_RMS_NORM,
+    FUSED_ALL_GATHER,
+    FUSED_ALL_REDUCE,
+    FUSED_REDUCE_SCATTER,
+    FusedOp,
+)
+from commkit.ops.reduce_scatter import TOKEN_REDUCE_SCATTER, ScatterOptions
 
-_KEPT: dict[str, float] = {"keep_reduced": True, "weight_bias": 1.0, "eps": 0.5}
+_NORM = FusionOp.RESIDUAL_RMS_NORM.value
+
+
+def all_reduce_rms_norm(
+    tensor: Tensor,
+    norm_weight: Tensor,
+    residual: Tensor | None = None,
+    group: GroupLike = None,
+    *,
+    eps: float = 1e-6,
+    weight_bias: float = 0.0,
+    quant: Quantiser | None = None,
+    backend: BackendLike = None,
+    out: FusedOutput | None = None,
+    early_signal: bool | None = None,
+) -> NormOutput:
+    """Returns, from one launch, what this program would:
+
+        result.residual = all_reduce(tensor, group) + residual
+        result.norm = rms_norm(result.residual, weight_bias + norm_weight, eps)
+        result.quant, result.scale = quant(result.norm)
+
+    Args:
+        tensor: [..., H] floats.
+        norm_weight: [H], of the tensor's dtype or fp32.
+        residual: like `tensor`, or None.
+        quant: a quantiser such as FP8PerToken(), or None.
+        out: its given fields are written. `out.residual` may be `residual`, but no two of its
+            fields may overlap.
+
+    `group`, `backend` and `early_signal` are as in `all_reduce`.
+    """
+    quant, quant_scale = split_quant(quant)
+    inputs = FusedInputs(
+        tensor, residual=residual, norm_weight=norm_weight, quant_scale=quant_scale
+    )
+    options = FusedOptions(
+        _NORM,
+        eps=eps,
+        weight_bias=weight_bias,
+        quant=quant,
+        early_signal=check_signal(early_signal),
+    )
+    return NormOutput(*run(ALL_REDUCE_RMS_NORM, group, backend, inputs, flat_outs(out), options))
 
 
 def fused_all_reduce(
@@ -44,8 +86,17 @@ def fused_all_reduce(
     out: FusedOutput | None = None,
     early_signal: bool | None = None,
 ) -> Tensor | FusedOutput:
-    """All-reduce, with MoE before it and residual, RMSNorm and a quantiser after it."""
-    return _ALL_REDUCE.run(tensor, rank, group, backend, fusion_params, early_signal, out)
+    """Returns an all-reduce, with MoE before it and residual, RMSNorm and a quantiser after it.
+
+    Args:
+        tensor: [..., H] floats. With `fusion_params.moe` it is the shared expert's output, or None.
+        rank: the caller's rank within the group.
+        fusion_params: with FusionOp.RESIDUAL_RMS_NORM the result is a FusedOutput, and with NONE
+            the sum. A field that the fusion would ignore is a ValueError.
+
+    The other arguments are as in `all_reduce_rms_norm`.
+    """
+    return _run(FUSED_ALL_REDUCE, tensor, rank, group, backend, fusion_params, out, early_signal)
 
 
 def fused_reduce_scatter(
@@ -58,8 +109,14 @@ def fused_reduce_scatter(
     out: FusedOutput | None = None,
     early_signal: bool | None = None,
 ) -> Tensor | FusedOutput:
-    """As `fused_all_reduce`, for this rank's rows alone."""
-    return _REDUCE_SCATTER.run(tensor, rank, group, backend, fusion_params, early_signal, out)
+    """Returns this rank's rows of what `fused_all_reduce` would, for a [T, H] tensor.
+
+    The fusion is FusionOp.RS_RESIDUAL_RMS_NORM, and its `residual` and `add_in` have this rank's
+    rows: `scattered_num_tokens[rank]`, or by default `T // W + (rank < T % W)`.
+    """
+    return _run(
+        FUSED_REDUCE_SCATTER, tensor, rank, group, backend, fusion_params, out, early_signal
+    )
 
 
 def fused_all_gather(
@@ -73,147 +130,68 @@ def fused_all_gather(
     out: FusedOutput | None = None,
     early_signal: bool | None = None,
 ) -> Tensor | FusedOutput:
-    """All-gather of rows `[q | kv | rest]`, with an RMSNorm of q and one of kv."""
-    return _ALL_GATHER.run(tensor, rank, group, backend, fusion_params, early_signal, out, dim)
+    """Returns every rank's rows `[q | kv | rest]`, with an RMSNorm of q and one of kv.
+
+    With FusionOp.AG_DUAL_RMS_NORM, `tensor` is this rank's part of `total_num_tokens` rows, and
+    the two weights give the widths. The result has `gathered`, `norm` for q and `norm_2` for kv.
+    With NONE it is `all_gather` along `dim`.
+    """
+    return _run(
+        FUSED_ALL_GATHER, tensor, rank, group, backend, fusion_params, out, early_signal, dim
+    )
 
 
-def _lopsided(ranks: int) -> tuple[int, ...]:
-    """Five rows, most of them on the last rank."""
-    return (1, *[0] * (ranks - 2), 4) if ranks > 1 else (5,)
+def _run(
+    op: FusedOp,
+    tensor: Tensor | None,
+    rank: int,
+    group: GroupLike,
+    backend: BackendLike,
+    params: FusionParams | None,
+    out: FusedOutput | None,
+    early_signal: bool | None,
+    dim: int = -1,
+) -> Tensor | FusedOutput:
+    params = FusionParams() if params is None else params
+    inputs, options = flatten(
+        tensor, params, whole_number("rank", rank), check_signal(early_signal)
+    )
+    if not options.fusion_op and options.moe is None:
+        return _unfused(op, inputs, options, group, backend, out, dim)
+    results = FusedOutput(*run(op, group, backend, inputs, flat_outs(out), options))
+    return results if options.fusion_op else cast(Tensor, results.reduced)
 
 
-class _WithResidual(ExemplifiedOp):
-    adds = True
-
-    def example(self, problem: Problem, base: FusionParams) -> list[FusionParams]:
-        case, is_split = problem.case, self.scatters or self.is_sharded(base)
-        weight, residual = problem.weight(case.shape[1]), problem.normal(case.shape)
-        add_in = problem.normal(case.shape) if case.add_in else None
-
-        def own(whole: Tensor | None, rank: int) -> Tensor | None:
-            return whole.split(problem.counts)[rank] if is_split and whole is not None else whole
-
-        kept = residual if case.residual else None
-        rows = [(own(kept, rank), own(add_in, rank)) for rank in range(problem.ranks)]
-        inner = problem.weight(case.shape[1]) if case.sandwich else None
-        base = replace(base, norm_weight=weight, inner_norm_weight=inner)
-        bias = problem.normal(case.shape[1:]) if case.bias else None
-        return [replace(base, residual=r, add_in=bias if case.bias else a) for r, a in rows]
-
-    def verify(self, problem: Problem, rank: int, result: FusedOutput) -> None:
-        """A sandwich's residual may be off by its inner norm's error. Its norm follows from it."""
-        if not problem.case.sandwich:
-            return super().verify(problem, rank, result)
-        p, expected = problem.params[rank], cast(NormOutput, problem.expected(rank))
-        got, own = cast(NormOutput, result), slice(None)
-        if self.is_sharded(p):  # each rank checks the rows that it has normed
-            own = slice(sum(problem.counts[:rank]), sum(problem.counts[: rank + 1]))
-        kept = [replace(each, keep_reduced=True) for each in problem.params]
-        reduced = getattr(reference, self.family)(problem.inputs, kept)[rank].reduced[own]
-        norm_of = partial(reference.all_reduce_rms_norm, eps=p.eps, weight_bias=p.weight_bias)
-        inner = norm_of([reduced], cast(Tensor, p.inner_norm_weight)).norm.double()
-        wanted = expected.residual
-        slack = torch.finfo(wanted.dtype).eps * (
-            allowed_ulps(wanted.dtype) * inner.abs() + wanted.abs()
-        )
-        if not ((got.residual.double() - wanted).abs() <= slack).all():
-            raise AssertionError(f"residual of {problem.case}: off by more than its inner norm")
-        expected.residual, expected.norm = got.residual, got.norm.clone()
-        expected.norm[own] = norm_of([got.residual], cast(Tensor, p.norm_weight)).norm
-        self.check(problem.case, result, expected)
+def _unfused(
+    op: FusedOp,
+    inputs: FusedInputs,
+    options: FusedOptions,
+    group: GroupLike,
+    backend: BackendLike,
+    out: FusedOutput | None,
+    dim: int,
+) -> Tensor:
+    """Runs the plain op, under the name that the caller used."""
+    place = place_in(group)
+    op.checked_params(place, inputs, options)
+    x, field = check_tensor("tensor", inputs.tensor), "gathered" if op.gathers else "reduced"
+    for name, given in zip(OUTPUT_FIELDS, flat_outs(out), strict=True):
+        if given is not None and name != field:
+            raise ValueError(f"out.{name} is given, but this call makes only {field}")
+    outs = (None if out is None else getattr(out, field),)
+    if op.gathers:
+        return run(
+            _PLAIN_GATHER, group, backend, (x,), outs, GatherOptions(whole_number("dim", dim))
+        )[0]
+    if op.scatters:
+        rows = rows_of("tensor", tuple(x.shape))
+        counts = options.scattered_num_tokens or split_evenly(rows, place.size)
+        return run(_PLAIN_SCATTER, group, backend, (x,), outs, ScatterOptions(counts))[0]
+    return run(
+        _PLAIN_SUM, group, backend, (x,), outs, ReduceOptions(early_signal=options.early_signal)
+    )[0]
 
 
-class FusedAllReduce(_WithResidual):
-    plain = ALL_REDUCE
-
-    def unfused(
-        self, place: Place, question: Question, early: bool | None
-    ) -> tuple[PlainOp, object]:
-        return self.plain, (question.reduce_op, early)
-
-    def is_sharded(self, params: FusionParams) -> bool:
-        return bool(params.residual_reduce_scattered)
-
-    def protocols(self, call: Call) -> tuple[str, ...]:
-        return () if call.counts else ("one_shot", "two_shot", "staged")
-
-    def kernel(self, largest: Call, protocol: str, target: plans.Target) -> Kernel:
-        if not (largest.fusion and largest.fusion.sharded):
-            return super().kernel(largest, protocol, target)
-        keeps, ranks = largest.fusion.keep_reduced, target.ranks
-        tiling = shard_tiling(largest, target)
-        own = Header("kernels/all_reduce_sharded", (("kKeepReduced", keeps),))
-        boxes = plans.with_escape_masks((2 + keeps) * ranks * tiling.packets)
-        return Kernel(
-            plans.pipeline(largest, target, own), largest.dtype, ranks, ranks, tiling, boxes
-        )
-
-    def compositions(self, call: Call) -> list[Composition]:
-        if not call.counts:
-            return super().compositions(call)
-        halves = [call.part(op.name) for op in (TOKEN_REDUCE_SCATTER, TOKEN_ALL_GATHER)]
-        return [Composition(halves, partial(around, call, call.counts), 2)]
-
-    def cases(self, ranks: int) -> list[Case]:
-        case, shape = partial(Case, self.name), (ranks + 1, 256)
-        sharded: dict[str, float] = {"residual_reduce_scattered": True}
-        return [
-            case(shape),
-            case(shape, residual=False, quant=MXFP8(ScaleLayout.SWIZZLED_8x4)),
-            case((3, 1031), torch.float16, quant=FP8PerToken(), add_in=True, options=_KEPT),
-            case(shape, torch.float32, quant=FP8Static(0.02)),
-            case(shape, quant=NVFP4(-40.0, ScaleLayout.SWIZZLED_128x4), moe=MoeReduce),
-            case(shape, moe=MoeFinalize, options={"fusion_op": 0}),
-            case(shape, quant=FP8PerGroup(64, True, True), add_in=True, options=sharded | _KEPT),
-            case((max(1, ranks - 1), 256), options=sharded),
-            case((3, 1031), weights=torch.float32, bias=True),
-            case(shape, sandwich=True, quant=FP8PerToken(), options=_KEPT),
-            case((5, 256), counts=_lopsided(ranks), sandwich=True, bias=True, options=sharded),
-        ]
-
-
-class FusedReduceScatter(_WithResidual):
-    plain, scatters = TOKEN_REDUCE_SCATTER, True
-
-    def cases(self, ranks: int) -> list[Case]:
-        quant = NVFP4(30.0, ScaleLayout.SWIZZLED_8x4)
-        return [
-            Case(self.name, (ranks + 1, 208), quant=quant, add_in=True),
-            Case(self.name, (1, 64), moe=MoeFinalize, options=_KEPT),
-            Case(self.name, (5, 64), counts=_lopsided(ranks), weights=torch.float32, bias=True),
-        ]
-
-
-class FusedAllGather(ExemplifiedOp):
-    plain, adds, gathers = TOKEN_ALL_GATHER, False, True
-
-    def unfused(
-        self, place: Place, question: Question, early: bool | None
-    ) -> tuple[PlainOp, object]:
-        return ALL_GATHER, ALL_GATHER.detail(place, question)
-
-    def workload(self, tokens: int, hidden: int, dtype: torch.dtype, ranks: int) -> Case:
-        return Case(self.name, (tokens, hidden), dtype, widths=(hidden // 4 or 1, hidden // 8 or 1))
-
-    def example(self, problem: Problem, base: FusionParams) -> list[FusionParams]:
-        q, kv = map(problem.weight, problem.case.widths)
-        params = replace(
-            base, norm_weight=q, norm_weight_2=kv, total_num_tokens=sum(problem.counts)
-        )
-        return [params] * problem.ranks
-
-    def cases(self, ranks: int) -> list[Case]:
-        options = {"eps": 0.25, "eps_2": 3.0}
-        return [
-            Case(
-                self.name, (ranks + 1, 456), widths=(256, 128), quant=FP8PerGroup(), options=options
-            ),
-            Case(self.name, (1, 100), widths=(50, 21), options=options),
-            Case(
-                self.name, (5, 96), counts=_lopsided(ranks), widths=(64, 24), weights=torch.float32
-            ),
-        ]
-
-
-_ALL_REDUCE, _ALL_GATHER = FusedAllReduce(fused_all_reduce), FusedAllGather(fused_all_gather)
-_REDUCE_SCATTER = FusedReduceScatter(fused_reduce_scatter)
+_PLAIN_SUM = ALL_REDUCE.called("fused_all_reduce")
+_PLAIN_SCATTER = TOKEN_REDUCE_SCATTER.called("fused_reduce_scatter")
+_PLAIN_GATHER = ALL_GATHER.called("fused_all_gather")

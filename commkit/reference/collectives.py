@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.distributed import ReduceOp
 
-from commkit.experts import Dispatched
+from commkit.core.experts import Dispatched
 from commkit.fusions.quantisers import Quantiser
 from commkit.reference.quantisers import quantise
 

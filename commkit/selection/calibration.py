@@ -8,23 +8,23 @@ import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import torch
 
-from commkit import _torch
-from commkit.call import OPS, Call
-from commkit.cases import Case, Problem
-from commkit.config import log
+from commkit.cases.case import Case
+from commkit.cases.problem import EXAMPLES, Problem
+from commkit.core import torch_private
+from commkit.core.call import Call, Runner
+from commkit.core.catalog import CATALOG
+from commkit.core.config import log
 from commkit.errors import ConfigError, UnsupportedError
 from commkit.group.group import Group
 from commkit.kernels import loader
 from commkit.selection import registry, tuning
+from commkit.selection.availability import Availability
 from commkit.selection.choice import Option
+from commkit.selection.ranking import Ranking
 from commkit.version import __version__
-
-if TYPE_CHECKING:
-    from commkit.selection.router import Router
 
 # What takes most of an engine's time. The other ops follow the model.
 _OPS = "all_reduce", "fused_all_reduce", "token_all_gather", "token_reduce_scatter"
@@ -63,19 +63,45 @@ def cached_rows(group: Group) -> tuning.Rows | None:
         return None
 
 
+def timed_case(op: str, tokens: int, ranks: int) -> Case:
+    """Rows that may be uneven are, since that is NCCL's slower way."""
+    if CATALOG[op].takes_uneven_rows:
+        tokens = tokens // ranks * ranks + 1
+    return EXAMPLES[op].workload(tokens, _HIDDEN, torch.bfloat16, ranks)
+
+
+def candidates(group: Group, ranking: Ranking) -> list[tuple[Case, Call, list[Option]]]:
+    """What to time. The model rules no route out, as it may be wrong about any."""
+    cases = [timed_case(op, tokens, group.size) for tokens in _TOKENS for op in _OPS]
+    most = _MOST_BYTES[group.topology.on_gpu] // group.size
+    calls = [(case, Problem(case, group.size, "meta").call) for case in cases]
+    return [(case, call, ranking.contenders(call)) for case, call in calls if call.nbytes <= most]
+
+
 class Calibration:
-    def __init__(self, router: "Router", group: Group) -> None:
-        self._router, self._group = router, group
+    def __init__(
+        self,
+        group: Group,
+        availability: Availability,
+        ranking: Ranking,
+        bind: Callable[[Call, str], Runner],
+    ) -> None:
+        self._group, self._availability, self._ranking, self._bind = (
+            group,
+            availability,
+            ranking,
+            bind,
+        )
         self._rows: tuning.Rows = []
         self._seconds, self._is_worth_keeping = 0.0, True
         self._hold_us: dict[Run, float] = {}  # of this rank alone
 
-    def run(self) -> tuning.Rows:
+    def measure_all(self) -> tuning.Rows:
         """Collective. The calls are commkit's own, so they do not put the group in use."""
         group, was_in_use = self._group, self._group.in_use
         group.in_use = True
         try:
-            with _torch.without_callers_modes(), group.bootstrap.whole("calibration"):
+            with torch_private.without_callers_modes(), group.bootstrap.whole("calibration"):
                 for case, contenders in self._plan():
                     if self._seconds < _SECONDS:
                         self._measure(case, contenders)
@@ -89,26 +115,18 @@ class Calibration:
                 log.info("the next start will calibrate again: %s", error)
         return self._rows
 
-    def candidates(self) -> list[tuple[Case, Call, list[Option]]]:
-        """The model rules no route out, as it may be wrong about any."""
-        group, contenders = self._group, self._router.contenders
-        cases = [OPS[op].timed_case(n, _HIDDEN, group.size) for n in _TOKENS for op in _OPS]
-        most = _MOST_BYTES[group.topology.on_gpu] // group.size
-        calls = [(case, Problem(case, group.size, "meta").call) for case in cases]
-        return [(case, call, contenders(call)) for case, call in calls if call.nbytes <= most]
-
     def _plan(self) -> list[tuple[Case, list[Option]]]:
         """What to time, with its providers set up and its kernels compiled side by side."""
-        group, router = self._group, self._router
+        group, known = self._group, self._availability
         plan = [
-            (case, call, [option for option in found if router.set_up(option.backend)])
-            for case, call, found in self.candidates()
+            (case, call, [option for option in found if known.set_up(option.backend)])
+            for case, call, found in candidates(group, self._ranking)
         ]
         with loader.together(group):
             for _, call, found in plan:
                 for option in found:
-                    if not router.unavailable[option.backend]:
-                        router.bind(call, option.label)
+                    if not known.unavailable[option.backend]:
+                        self._bind(call, option.label)
         return [(case, found) for case, _, found in plan if found]
 
     def _measure(self, case: Case, contenders: list[Option]) -> None:
@@ -153,14 +171,14 @@ class Calibration:
 
     def _is_right(self, problem: Problem, option: Option) -> bool:
         group = self._group
-        if self._router.unavailable[option.backend]:
+        if self._availability.unavailable[option.backend]:
             return False
         result = problem.run(group.rank, group, option.label)
         group.wait_for_device()
         group.require_healthy()
         check = partial(problem.check, group.rank, result)
         vote = partial(group.bootstrap.vote, "the check of its result", check)
-        is_right = self._router.passes(option.backend, (option.label, problem.call), vote)
+        is_right = self._availability.passes(option.backend, (option.label, problem.call), vote)
         self._is_worth_keeping &= is_right  # so that the next start finds the fault again
         return is_right
 
@@ -182,7 +200,7 @@ class Calibration:
         with torch.cuda.device(self._group.device):
             start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
             hold_us, began = self._hold_us.get(run, _LEAST_HOLD_US), time.perf_counter()
-            _torch.hold_stream(int((calls + 1) * hold_us * _CYCLES_PER_US))
+            torch_private.hold_stream(int((calls + 1) * hold_us * _CYCLES_PER_US))
             run()
             start.record()
             for _ in range(calls):

@@ -1,17 +1,16 @@
-"""Which provider and algorithm serve a call: a pure function of what the ranks agreed on."""
+"""One provider's option for a call: its time or its refusal, and how `explain` shows it."""
 
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from commkit.backends import cost
-from commkit.backends.base import BuiltIn, CommBackend
-from commkit.call import Call
+from commkit.backends.base import CommBackend
+from commkit.backends.built_in import Admission, BuiltIn, Policy
+from commkit.core.call import Call
 from commkit.group.group import Group
 from commkit.selection.recipes import Recipe, recipe_for
 from commkit.selection.tuning import Timings
-
-_NAMED_ONLY = "runs only when named"
 
 
 @dataclass(frozen=True)
@@ -28,8 +27,7 @@ class Option:
     def label(self) -> str:
         return f"{self.backend}:{self.algorithm}"
 
-    @property
-    def rank(self) -> tuple[bool, bool, float]:
+    def sort_key(self) -> tuple[bool, bool, float]:
         """A measurement and an estimate are on different scales, so measured options come first."""
         return bool(self.refusal), not self.measured, math.inf if self.us is None else self.us
 
@@ -71,13 +69,15 @@ def _is_exact(provider: CommBackend, algorithm: str, recipe: Recipe) -> bool:
 def weigh(
     name: str, provider: CommBackend, algorithm: str, call: Call, group: Group, timings: Timings
 ) -> Option:
-    if isinstance(recipe := serve(provider, algorithm, call, group), str):
+    recipe = serve(provider, algorithm, call, group)
+    if isinstance(recipe, str):
         return Option(name, algorithm, recipe)
     option = Option(name, algorithm, in_steps=recipe.passes > 0)
     if not call.numel:
         return replace(option, us=0.0)
     # Tuning covers ordinary tensors, so the model alone says whether the direct path pays.
-    if not call.direct and (measured := timings.lookup_us(call, option.label)) is not None:
+    measured = None if call.direct else timings.lookup_us(call, option.label)
+    if measured is not None:
         return replace(option, us=measured, measured=True)
     estimates = [provider.estimate_us(part, algorithm, group) for part in recipe.leaves()]
     if None in estimates:
@@ -87,20 +87,20 @@ def weigh(
     )
 
 
-def why_left_out(
-    provider: CommBackend, option: Option, group: Group, has_lost_one: bool
-) -> str | None:
-    """Of automatic selection. One that refuses the class may still take a smaller call in it."""
-    if not isinstance(provider, BuiltIn):
-        return _NAMED_ONLY if option.us is None else None
-    if provider.needs_peer_access and (variable := group.topology.p2p_off_by):
-        return f"{_NAMED_ONLY}, since {variable} is set"
-    if provider.must_be_measured and not option.measured:
-        return f"{_NAMED_ONLY}, or once it is measured on this host"
-    if provider.may_end_the_process:
-        return None if option.measured and not has_lost_one else _NAMED_ONLY
-    is_unknown = option.us is None and not option.refusal
-    return _NAMED_ONLY if provider.only_when_named or is_unknown else None
+def why_left_out(provider: CommBackend, option: Option, group: Group) -> str | None:
+    """Why automatic selection passes over the option, if it does."""
+    is_built_in = isinstance(provider, BuiltIn)
+    policy = (
+        provider.policy(group) if isinstance(provider, BuiltIn) else Policy(Admission.AUTOMATIC)
+    )
+    if policy.admission is Admission.WHEN_NAMED:
+        return str(policy)
+    if policy.admission is Admission.ONCE_MEASURED:
+        return None if option.measured else str(policy)
+    # One of ours that refuses the class may still take a smaller call in it.
+    if option.us is None and not (is_built_in and option.refusal):
+        return Admission.WHEN_NAMED.value
+    return None
 
 
 def refusals(options: list[Option]) -> str:
@@ -113,11 +113,11 @@ def explanation(chosen: Option, options: list[Option], left_out: Mapping[str, st
 
     def time_of(option: Option) -> str:
         source = "measured" if option.measured else "by the model"
-        steps = ", as separate steps" * option.in_steps
+        steps = ", as separate steps" if option.in_steps else ""
         return steps + ("" if option.us is None else f", {option.us:.1f} us {source}")
 
     reasons = {chosen.label: f"chosen{f' by {forced_by}' if forced_by else ''}{time_of(chosen)}"}
-    for option in sorted(options, key=lambda option: option.rank):
+    for option in sorted(options, key=Option.sort_key):
         if option.refusal:
             reason = f"cannot: {option.refusal}"
         elif option.label in left_out:

@@ -11,9 +11,10 @@ import torch
 from torch import Tensor
 
 from commkit.backends import cost
-from commkit.backends.base import BuiltIn
-from commkit.call import FLOATS, Call, Runner, split_evenly
-from commkit.dense import as_bytes
+from commkit.backends.built_in import BuiltIn
+from commkit.core.call import FLOATS, Call, Runner
+from commkit.core.shapes import split_evenly
+from commkit.core.tensors import as_bytes
 from commkit.group.group import Group
 from commkit.selection.router import router_of
 
@@ -45,7 +46,8 @@ def _all_reduce(call: Call, group: Group) -> Runner:
     reduce = router_of(across).bind(Call(call.op, call.dtype, across.size, ours // unit, unit))
 
     def run(x: Tensor, out: Tensor) -> None:
-        scatter(x.view(-1), shard := x.new_empty(ours))
+        shard = x.new_empty(ours)
+        scatter(x.view(-1), shard)
         reduce(shard, shard)
         gather(shard, out.view(-1))
 
@@ -67,15 +69,17 @@ class _Shards:
         self._bytes = [size * call.dtype.itemsize for size in sizes]
 
     def gather(self, x: Tensor, out: Tensor) -> None:
-        self._across(x.view(-1), ours := x.new_empty(self._at_our_place))
-        self._inside(ours, whole := x.new_empty(out.numel()))
+        ours, whole = x.new_empty(self._at_our_place), x.new_empty(out.numel())
+        self._across(x.view(-1), ours)
+        self._inside(ours, whole)
         shards = as_bytes(whole).split([self._bytes[rank] for rank in self._ranks])
         torch.cat([shards[position] for position in self._positions], out=as_bytes(out))
 
     def scatter(self, x: Tensor, out: Tensor) -> None:
         shards = as_bytes(x).split(self._bytes)
         whole = torch.cat([shards[rank] for rank in self._ranks]).view(x.dtype)
-        self._inside(whole, ours := x.new_empty(self._at_our_place))
+        ours = x.new_empty(self._at_our_place)
+        self._inside(whole, ours)
         self._across(ours, out.view(-1))
 
 
@@ -115,9 +119,10 @@ class HierarchicalBackend(BuiltIn):
         else:
             halves, at_a_place = 2, call.nbytes // inside.size
         step_us = cost.transfer_us(near, 1, min(call.nbytes, at_a_place * (inside.size - 1)))
-        step_us += base_us * (not inside.peer_access)
+        if not inside.peer_access:
+            step_us += base_us
         trips, sent = halves * (hosts - 1).bit_length(), halves * at_a_place * (hosts - 1) / hosts
-        reordering_us = cost.local_pass_us(call) * bool(call.counts)
+        reordering_us = cost.local_pass_us(call) if call.counts else 0.0
         return halves * step_us + base_us + cost.transfer_us(far, trips, sent) + reordering_us
 
     def set_up(self, group: Group) -> None:
@@ -125,4 +130,4 @@ class HierarchicalBackend(BuiltIn):
             router_of(subgroup).expect_any_size()
 
     def bind(self, call: Call, algorithm: str, group: Group) -> Runner:
-        return self.natives[call.op](call, group)  # type: ignore[return-value]
+        return self.natives[call.op](call, group)

@@ -1,19 +1,33 @@
 """How a provider serves a call: itself, or composed from the ops that it has."""
 
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from commkit.backends.base import CommBackend
-from commkit.call import Call, Runner
+from commkit.core.call import Call, Runner
+from commkit.core.op import OPS, Composition
+from commkit.core.shapes import Shape
 from commkit.group.group import Group
+from commkit.kernels.launcher import launcher_of
 
-if TYPE_CHECKING:
-    from commkit.ops.base import Composition
+
+class GroupSite:
+    """A group, as a composition sees it."""
+
+    def __init__(self, group: Group) -> None:
+        self._group = group
+        self.rank, self.device = group.rank, group.device
+
+    def local_kernel(self, call: Call, protocol: str = "none") -> Runner | None:
+        return launcher_of(self._group).local(call, protocol)
+
+    def tell_all(self, topic: str, numbers: Shape) -> list[list[int]]:
+        return self._group.bootstrap.exchange(topic, numbers)
 
 
 class Recipe(NamedTuple):
     call: Call
-    composition: "Composition | None" = None
+    composition: Composition | None = None
     parts: tuple["Recipe", ...] = ()
 
     def leaves(self) -> Iterator[Call]:
@@ -31,20 +45,29 @@ class Recipe(NamedTuple):
     def bind(self, native: Callable[[Call], Runner], group: Group) -> Runner:
         if not self.composition:
             return native(self.call)
-        return self.composition.build(group, *[part.bind(native, group) for part in self.parts])
+        runners = [part.bind(native, group) for part in self.parts]
+        return self.composition.build(GroupSite(group), *runners)
 
 
 def recipe_for(
     provider: CommBackend, algorithm: str, call: Call, group: Group, tried: tuple[str, ...] = ()
 ) -> Recipe | str:
-    """Or why there is none. `tried` keeps two ops from being composed of each other."""
-    if not (refusal := provider.why_unsupported(call, algorithm, group)):
+    """The provider's recipe for the call, or why it has none.
+
+    `tried` keeps two ops from being composed of each other.
+    """
+    refusal = provider.why_unsupported(call, algorithm, group)
+    if not refusal:
         return Recipe(call)
     refusals, tried = [refusal], (*tried, call.op)
-    for composition in call.operation.compositions(call):
-        if not any(part.op in tried for part in composition.parts):
-            parts = [recipe_for(provider, algorithm, p, group, tried) for p in composition.parts]
-            if not (failed := [part for part in parts if isinstance(part, str)]):
-                return Recipe(call, composition, tuple(parts))  # type: ignore[arg-type]
-            refusals += failed[0].split(", and ")[:1]
+    for composition in OPS[call.op].compositions(call):
+        if any(part.op in tried for part in composition.parts):
+            continue
+        found = [recipe_for(provider, algorithm, part, group, tried) for part in composition.parts]
+        failed = [part for part in found if isinstance(part, str)]
+        if not failed:
+            return Recipe(
+                call, composition, tuple(part for part in found if isinstance(part, Recipe))
+            )
+        refusals.append(failed[0].partition(", and ")[0])
     return ", and ".join(dict.fromkeys(refusals[:2]))

@@ -5,9 +5,11 @@ import inspect
 import re
 from functools import cache
 from importlib.metadata import entry_points
+from typing import NamedTuple
 
-from commkit.backends.base import CommBackend
-from commkit.config import did_you_mean, log
+from commkit.backends.base import BackendLike, CommBackend
+from commkit.core.config import Config, did_you_mean, log
+from commkit.errors import ConfigError
 
 ENTRY_POINTS = "commkit.backends"
 # A tie in the cost model goes to the earlier one.
@@ -16,13 +18,18 @@ _BUILT_IN = (
     "backends.shm:ShmBackend",
     "backends.ipc:IpcBackend",
     "backends.mnnvl:MnnvlBackend",
-    "backends.triton_rsag:TritonRsagBackend",
+    "backends.triton.provider:TritonRsagBackend",
     "backends.nvshmem:NvshmemBackend",
     "backends.nccl:NcclBackend",
     "selection.hierarchical:HierarchicalBackend",
     "backends.gloo:GlooBackend",
     "backends.flashinfer:FlashInferBackend",
 )
+
+
+class Named(NamedTuple):
+    provider: str
+    algorithm: str | None  # None for any
 
 
 @cache
@@ -59,16 +66,49 @@ def as_typed(text: str) -> str:
     return "".join(text.split()).lower()
 
 
-def parse(text: str) -> tuple[str, str | None]:
+def parse(text: str) -> Named:
     """The provider and algorithm in "name" or "name:algorithm"."""
     name, colon, algorithm = as_typed(text).partition(":")
     known = providers()
     if name not in known:
         valid = ", ".join(["auto", *known])
         raise ValueError(f"{name!r} is no provider; valid: {valid}.{did_you_mean(name, known)}")
-    if colon and algorithm not in (valid_ones := known[name].algorithms):
+    valid_ones = known[name].algorithms
+    if colon and algorithm not in valid_ones:
         hint = did_you_mean(algorithm, valid_ones)
         raise ValueError(
             f"{name} has no algorithm {algorithm!r}; valid: {', '.join(valid_ones)}.{hint}"
         )
-    return name, algorithm or None
+    return Named(name, algorithm or None)
+
+
+def parse_backend(backend: BackendLike) -> BackendLike:
+    """The `backend` argument, checked, and with None for automatic selection."""
+    if backend is None:
+        return None
+    if isinstance(backend, CommBackend):
+        return None if backend.name == "auto" else backend
+    if not isinstance(backend, str):
+        raise TypeError(
+            f"backend must be None, a provider's name or a CommBackend, not {backend!r}"
+        )
+    if as_typed(backend) == "auto":
+        return None
+    try:
+        parse(backend)
+    except ValueError as error:
+        raise ValueError(f"backend: {error}") from None
+    return backend
+
+
+def check_names(config: Config) -> None:
+    """Raises ConfigError if a variable lists what is no provider."""
+    for variable, entries in {**config.preferences, "COMMKIT_DISABLE": config.disabled}.items():
+        for entry in entries:
+            try:
+                if variable == "COMMKIT_DISABLE" and parse(entry).algorithm:
+                    raise ValueError(f"it takes providers without an algorithm, not {entry!r}")
+                if entry != "auto":
+                    parse(entry)
+            except ValueError as error:
+                raise ConfigError(f"{variable}: {error}") from None

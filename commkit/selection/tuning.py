@@ -7,8 +7,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from commkit.call import OPS, Call
-from commkit.config import did_you_mean, log
+from commkit.core.call import Call
+from commkit.core.catalog import CATALOG
+from commkit.core.config import did_you_mean, log
 from commkit.errors import ConfigError
 from commkit.group.bootstrap import Json
 from commkit.group.topology import Topology
@@ -116,8 +117,10 @@ def _checked(content: object) -> Tables:
 def _fault_in(row: object) -> str | None:
     if not isinstance(row, dict):
         return "expected an object with op, backend, bytes and us"
-    if as_typed(str(row.get("op"))) not in OPS:
-        return f'"op" is {row.get("op")!r}, which is no op.{did_you_mean(str(row.get("op")), OPS)}'
+    if as_typed(str(row.get("op"))) not in CATALOG:
+        return (
+            f'"op" is {row.get("op")!r}, which is no op.{did_you_mean(str(row.get("op")), CATALOG)}'
+        )
     if not isinstance(row.get("backend"), str) or row["backend"].count(":") != 1:
         return f'"backend" must be "provider:algorithm", not {row.get("backend")!r}'
     for key in ("bytes", "us"):

@@ -5,16 +5,17 @@ from collections.abc import Iterable
 
 import torch
 
-from commkit.call import OPS
-from commkit.cases import Case, Problem, require_same_bits
+from commkit.api.lifetime import synchronize
+from commkit.backends.base import BackendLike
+from commkit.cases.case import Case
+from commkit.cases.comparisons import require_same_bits
+from commkit.cases.problem import EXAMPLES, Problem
 from commkit.errors import UnsupportedError
 from commkit.group.membership import GroupLike, identify, resolve_device
-from commkit.lifetime import synchronize
-from commkit.selection.router import BackendLike
 
 
 def all_cases(ranks: int) -> list[Case]:
-    return [case for op in OPS.values() for case in op.cases(ranks)]
+    return [case for examples in EXAMPLES.values() for case in examples.cases(ranks)]
 
 
 def check_cases(

@@ -7,7 +7,7 @@ import subprocess
 import tempfile
 from collections.abc import Iterator
 
-from commkit.config import log
+from commkit.core.config import log
 from commkit.group.topology import under_mps
 
 _CONTROL = "nvidia-cuda-mps-control"

@@ -17,7 +17,7 @@ from typing import TypeVar
 import torch
 import torch.distributed as dist
 
-from commkit.lifetime import shutdown
+from commkit.api.lifetime import shutdown
 from commkit.testing.mps import private_mps
 
 T = TypeVar("T")

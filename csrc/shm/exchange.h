@@ -23,7 +23,7 @@ using u64 = uint64_t;
 
 constexpr int kMaxRanks = 64;  // one bit each in a word
 
-// How a call ended; commkit/memory/shared.py mirrors these.
+// How a call ended; commkit/backends/shm_memory.py mirrors these.
 enum Status : int { kDone, kMismatch, kTimeout, kPeerLeft, kInterrupted, kOverlap, kPeerFailed };
 
 // One for each rank, at the start of the window. Only `sleepers` is written by other ranks.

@@ -8,7 +8,7 @@ namespace {
 
 enum Kind : u64 { kAllReduce, kAllReduceNorm, kReduceScatter, kAllGather, kAllToAll };
 
-// What commkit/memory/shared.py packs once for a call. Its sizes follow it.
+// What commkit/backends/shm_memory.py packs once for a call. Its sizes follow it.
 struct Plan {
   Team team;
   u64 call;
@@ -16,7 +16,7 @@ struct Plan {
   u64 format;  // an index into kFormats
 };
 
-// In the order of commkit.call.FLOATS.
+// In the order of commkit.core.call.FLOATS.
 const Arithmetic kFormats[] = {
     arithmetic_for<Bf16>(), arithmetic_for<F16>(), arithmetic_for<F32>()};
 

@@ -13,8 +13,8 @@ import torch
 from helpers import rank
 
 import commkit
-from commkit.cases import require_same_bits
-from commkit.config import log
+from commkit.cases.comparisons import require_same_bits
+from commkit.core.config import log
 from commkit.group.membership import live_groups
 from commkit.testing import Ranks
 

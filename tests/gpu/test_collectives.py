@@ -15,9 +15,11 @@ from helpers import (
 )
 
 import commkit
-from commkit.call import FLOATS, OPS
-from commkit.cases import Case, Problem
+from commkit.cases.case import Case
+from commkit.cases.problem import EXAMPLES, Problem
 from commkit.cli.tune import TUNABLE
+from commkit.core import cuda
+from commkit.core.call import FLOATS
 from commkit.testing import Ranks, check_backend
 
 pytestmark = pytest.mark.gpu
@@ -34,7 +36,7 @@ def conform(backend, exact=True, replay=True):
 @pytest.mark.parametrize("ranks", SIZES)
 @pytest.mark.parametrize("backend", [None, "ipc:two_shot", "ipc:staged", "triton_rsag"])
 def test_conformance(gpu, ranks, backend):
-    assert gpu(ranks).run(conform, backend)[0] == sorted(OPS)
+    assert gpu(ranks).run(conform, backend)[0] == sorted(EXAMPLES)
 
 
 def conform_with_early_signals():
@@ -43,12 +45,12 @@ def conform_with_early_signals():
 
 
 def test_conformance_with_early_signals(gpu):
-    assert gpu(4).run(conform_with_early_signals)[0] == sorted(OPS)
+    assert gpu(4).run(conform_with_early_signals)[0] == sorted(EXAMPLES)
 
 
 @pytest.mark.parametrize("ranks", SIZES)
 def test_gloo_with_cuda_tensors(gpu, ranks):
-    assert gpu(ranks).run(conform, "gloo:ordered", True, False)[0] == sorted(OPS)
+    assert gpu(ranks).run(conform, "gloo:ordered", True, False)[0] == sorted(EXAMPLES)
 
 
 def as_separate_hosts():
@@ -61,8 +63,8 @@ def as_separate_hosts():
 def test_nccl(ranks):
     with Ranks(ranks, env={"COMMKIT_TIMEOUT": "60", "NCCL_MAX_CTAS": "2"}) as pool:
         pool.run(as_separate_hosts)
-        assert pool.run(conform, "nccl:native", False, False)[0] == sorted(OPS)
-        assert pool.run(conform, "nccl:ordered", True, ranks == 2)[0] == sorted(OPS)
+        assert pool.run(conform, "nccl:native", False, False)[0] == sorted(EXAMPLES)
+        assert pool.run(conform, "nccl:ordered", True, ranks == 2)[0] == sorted(EXAMPLES)
         pool.run(many_tokens, "nccl:ordered")
 
 
@@ -72,7 +74,7 @@ def on_two_hosts():
         assert "ipc" not in commkit.available_backends()
         check([Case("all_reduce", (n,)) for n in (1, 4099, 512 * 7168)], "hierarchical", False)
         for op in ("token_all_gather", "token_reduce_scatter"):
-            check(OPS[op].cases(size()), "hierarchical", False)
+            check(EXAMPLES[op].cases(size()), "hierarchical", False)
         check([Case("fused_all_reduce", (5, 7168), quant=commkit.FP8PerToken())], exact=False)
         return commkit.memory_usage()
 
@@ -192,7 +194,7 @@ def mnnvl_or_its_reason():
 
 
 def test_mnnvl_declines_with_the_true_reason(gpu):
-    from commkit import cuda
+    pass
 
     cuda.call("cuInit", 0)
     if cuda.attribute("MULTICAST_SUPPORTED", torch.device("cuda", 0)):
@@ -206,7 +208,7 @@ def test_mnnvl_on_multicast_hardware(gpu, ranks, algorithm):
     if reason := gpu(ranks).run(mnnvl_or_its_reason)[0]:
         pytest.skip(reason)
     served = gpu(ranks).run(conform, f"mnnvl:{algorithm}", algorithm == "one_shot")
-    assert served[0] == sorted(OPS)
+    assert served[0] == sorted(EXAMPLES)
 
 
 def nvshmem_rounds():
@@ -215,7 +217,7 @@ def nvshmem_rounds():
         check([Case("all_reduce", (tokens, 8192)) for tokens in (2, 64, 4096, 3)], backend, exact)
         if algorithm != "one_shot":
             assert conform(backend, exact) == sorted(TUNABLE)  # a link is not the world
-            plain = [Case(name, (1000, 8192)) for name in TUNABLE if not OPS[name].needs_rows]
+            plain = [Case(name, (1000, 8192)) for name in TUNABLE if not EXAMPLES[name].needs_rows]
             check(plain, backend, exact, replay=False)
     with pytest.raises(commkit.UnsupportedError, match="world only"):
         commkit.all_reduce(full(1), (rank(),), "nvshmem")

@@ -1,7 +1,7 @@
 """A process that has used the GPU ends well with no call of `shutdown`."""
 
 import pytest
-from test_exit import run_on_two_ranks
+from helpers import run_on_two_ranks
 
 from commkit.testing.mps import private_mps
 

@@ -6,13 +6,12 @@ from dataclasses import replace
 
 import pytest
 import torch
+from dispatch.test_sizes import LIMIT_QUANTS, dispatches_of_many_limits
 from helpers import captured, check, configured, rank, size
-from test_sizes import LIMIT_QUANTS, dispatches_of_many_limits
 
 import commkit
 from commkit import Dispatched
-from commkit.call import OPS
-from commkit.cases import Problem
+from commkit.cases.problem import EXAMPLES, Problem
 
 pytestmark = pytest.mark.gpu
 MOE = "moe_dispatch", "moe_combine"
@@ -20,7 +19,7 @@ TOKENS = 1, 32, 512
 
 
 def workload(op, tokens):
-    return OPS[op].workload(tokens, 7168, torch.bfloat16, size())
+    return EXAMPLES[op].workload(tokens, 7168, torch.bfloat16, size())
 
 
 def through_mailboxes():

@@ -14,9 +14,11 @@ import torch.distributed as dist
 from helpers import captured, check, configured, full, rank, size, start_counters_before
 
 import commkit
-from commkit import cuda
-from commkit.cases import Case, Problem, require_same_bits
+from commkit.cases.case import Case
+from commkit.cases.comparisons import require_same_bits
+from commkit.cases.problem import Problem
 from commkit.cli.world import world_group
+from commkit.core import cuda
 from commkit.memory.workspace import Workspace, shared_workspace
 from commkit.testing import RankError, Ranks
 

@@ -3,13 +3,21 @@ from dataclasses import replace
 
 import pytest
 import torch
+from dispatch.test_sizes import (
+    DECODE_OPS,
+    FORMS,
+    FUSIONS,
+    decode_ops_of_many_sizes,
+    fusions_of_many_sizes,
+)
 from helpers import check, configured, rank, size
-from test_sizes import DECODE_OPS, FORMS, FUSIONS, decode_ops_of_many_sizes, fusions_of_many_sizes
 
 import commkit
 from commkit import NVFP4, FP8PerGroup, FP8PerToken, FP8Static, MoeFinalize, MoeReduce, ScaleLayout
-from commkit.call import FLOATS, OPS
-from commkit.cases import Case, Problem, require_close_norm, require_same_bits
+from commkit.cases.case import Case
+from commkit.cases.comparisons import require_close_norm, require_same_bits
+from commkit.cases.problem import EXAMPLES, Problem
+from commkit.core.call import FLOATS
 
 pytestmark = pytest.mark.gpu
 NORM = "fused_all_reduce"
@@ -77,11 +85,11 @@ def full_size_fusions():
         Case("fused_all_gather", shape, widths=(1536, 512), quant=FP8PerToken()),
         Case(NORM, (32, 7168), sandwich=True, bias=True, weights=torch.float32),
         *(
-            OPS[op].workload(32, 7168, torch.bfloat16, size())
+            EXAMPLES[op].workload(32, 7168, torch.bfloat16, size())
             for op in ("moe_dispatch", "moe_combine", "token_all_gather_tuple")
         ),
-        OPS["merge_attention"].workload(32, 7168, torch.bfloat16, size()),
-        OPS["sharded_argmax"].workload(32, 128_256, torch.bfloat16, size()),
+        EXAMPLES["merge_attention"].workload(32, 7168, torch.bfloat16, size()),
+        EXAMPLES["sharded_argmax"].workload(32, 128_256, torch.bfloat16, size()),
     ]
 
 

@@ -9,8 +9,8 @@ import torch.distributed as dist
 from helpers import check, configured, full, rank
 
 import commkit
-from commkit.call import OPS
-from commkit.cases import Case
+from commkit.cases.case import Case
+from commkit.cases.problem import EXAMPLES
 from commkit.kernels.plans import Target
 from commkit.testing import check_backend
 
@@ -29,7 +29,7 @@ def paced():
 
 @pytest.mark.parametrize("ranks", [3, 8])
 def test_the_pcie_schedule(gpu, ranks):
-    assert gpu(ranks).run(paced)[0] == sorted(OPS)
+    assert gpu(ranks).run(paced)[0] == sorted(EXAMPLES)
 
 
 def local_passes():

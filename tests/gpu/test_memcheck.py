@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from commkit.cases import Case
+from commkit.cases.case import Case
 from commkit.testing import Ranks
 from commkit.testing.conformance import check_cases
 

@@ -8,15 +8,15 @@ import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
-from types import SimpleNamespace
 from unittest import mock
 
 import torch
 from helpers import start_counters_before
 
-from commkit.call import Place
-from commkit.cases import Problem
-from commkit.kernels import plans
+from commkit.cases.problem import Problem
+from commkit.core.call import Place
+from commkit.core.op import DryRun
+from commkit.kernels import plans, specs
 from commkit.kernels.kernel import csrc
 from commkit.kernels.tilings import Hardware
 from commkit.memory.layout import lay_out
@@ -124,13 +124,13 @@ class Simulator:
             queued.results[rank], operands[rank] = _operands(problem, rank)
         if not problem.call.numel:
             return queued
-        queued.plan = plan = plans.plan(problem.call, algorithm, self.target)
+        queued.plan = plan = specs.plan(problem.call, algorithm, self.target)
         for rank in range(self.ranks) if ranks is None else ranks:
-            args, call = plan.arguments(self._view(rank)), problem.calls[rank]
+            args, call = plan.arguments(self._view(rank)), problem.call_on(rank)
             queued.blocks = plan.set_sizes(args, call)
             queued.rows = args.rows
-            group = SimpleNamespace(rank=rank, find=lambda _, r=rank: _Heap(operands, r))
-            problem.op.setter(call, plan.kernel, group)(args, *operands[rank])
+            launch = plans.Launch(call, plan.kernel, args, rank, _Heap(operands, rank))
+            plan.spec.filler(launch)(*operands[rank])
             own_launch_id = launch_id[rank] if isinstance(launch_id, tuple) else launch_id
             args.launch_id = own_launch_id or 2 * len(self._queued) + 1  # as if captured
             queued.counts[rank] = Counts()
@@ -199,24 +199,20 @@ class _Heap:
 
     def __init__(self, operands, rank):
         self.addresses = [[x.data_ptr() for x in _tensors(*operands[r])] for r in sorted(operands)]
-        self.locate = self.addresses[rank].index
+        self.own = self.addresses[rank]
 
-    def on_every_rank(self, index):
-        return [addresses[index] for addresses in self.addresses]
+    def locate(self, call, *tensors):
+        places = [self.own.index(x.data_ptr()) for x in tensors]
+        by_rank = [[addresses[place] for addresses in self.addresses] for place in places]
+        return hash((*places, call.numel, call.counts)), by_rank
 
 
 def _operands(problem, rank):
     """The result so far, and what the op's runner is given."""
-    given, place = [], Place(rank, problem.ranks)
-
-    def record(*operands):
-        given.extend(operands)
-
-    def run(op, group, backend, args):
-        return op.route(op.describe(place, *args), lambda *_: record, place, *args)(*args)
-
-    with mock.patch("commkit.dispatch.eager.run", run), mock.patch("torch.empty_strided", _dirty):
-        return problem.run(rank), given
+    given = []
+    group = DryRun(Place(rank, problem.ranks), lambda *operands: given.extend(operands))
+    with mock.patch("torch.empty_strided", _dirty):
+        return problem.run(rank, group), given
 
 
 def _dirty(*args, new=torch.empty_strided, **keywords):

@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from commkit import FP8PerGroup
-from commkit.call import OPS
-from commkit.cases import Case, Problem
-from commkit.kernels import plans
+from commkit.cases.case import Case
+from commkit.cases.problem import EXAMPLES, Problem
+from commkit.kernels import specs
 from sim.simulator import Simulator
 
 BOTH = "moe_dispatch", "moe_combine"
@@ -18,7 +18,7 @@ BOTH = "moe_dispatch", "moe_combine"
 @pytest.mark.parametrize("ranks", [2, 5, 8])
 def test_every_routing(ranks, algorithm):
     sim = Simulator(ranks, ranks, sms=ranks // 2)
-    for case in (case for op in BOTH for case in OPS[op].cases(ranks)):
+    for case in (case for op in BOTH for case in EXAMPLES[op].cases(ranks)):
         sim.queue(case, algorithm)
     sim.run()
 
@@ -36,8 +36,10 @@ def test_scales_that_are_longer_than_their_rows(algorithm):
 @pytest.mark.parametrize("ranks", [2, 4, 8])
 @pytest.mark.parametrize("hidden", [2048, 4096, 8192])
 def test_ids_and_weights_do_not_double_the_tiles_of_a_token(hidden, ranks, algorithm):
-    call = Problem(OPS[BOTH[0]].workload(4096, hidden, torch.bfloat16, ranks), ranks, "meta").call
-    kernel = plans.plan(call, algorithm, Simulator(ranks, 0).target).kernel
+    call = Problem(
+        EXAMPLES[BOTH[0]].workload(4096, hidden, torch.bfloat16, ranks), ranks, "meta"
+    ).call
+    kernel = specs.plan(call, algorithm, Simulator(ranks, 0).target).kernel
     assert kernel.constants["kPieces"] * kernel.tiling.row_packets <= 1.5 * hidden / 8
 
 
@@ -75,7 +77,7 @@ def test_a_token_travels_only_to_the_holders_of_its_experts(op, algorithm):
 
 def test_routing_changes_between_launches_of_the_same_arguments():
     sim = Simulator(3, 4)
-    problems = [Problem(OPS[op].cases(3)[1], 3, "cpu") for op in BOTH]
+    problems = [Problem(EXAMPLES[op].cases(3)[1], 3, "cpu") for op in BOTH]
     for _ in range(3):
         before = problems[0].params[0][0].clone()
         for problem in problems:

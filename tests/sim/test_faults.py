@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from commkit import MoeFinalize
-from commkit.call import OPS
-from commkit.cases import Case, Problem
+from commkit.cases.case import Case
+from commkit.cases.problem import EXAMPLES, Problem
 from commkit.kernels.kernel import csrc
 from commkit.memory import workspace
 from sim.simulator import SimulationError, Simulator
@@ -143,7 +143,7 @@ def test_an_absent_rank_is_named_and_results_are_poisoned(algorithm, multicast):
     ],
 )
 def test_every_kind_of_kernel_names_an_absent_rank(op, algorithm):
-    sim, case = Simulator(4, 1, timeout=True), OPS[op].workload(8, 1024, torch.bfloat16, 4)
+    sim, case = Simulator(4, 1, timeout=True), EXAMPLES[op].workload(8, 1024, torch.bfloat16, 4)
     sim.queue(case, algorithm)
     sim.run()
     failed = sim.queue(case, algorithm, ranks=(0, 1, 3))

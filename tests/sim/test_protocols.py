@@ -16,8 +16,9 @@ from commkit import (
     MoeReduce,
     ScaleLayout,
 )
-from commkit.call import OPS
-from commkit.cases import Case, Problem, require_same_bits
+from commkit.cases.case import Case
+from commkit.cases.comparisons import require_same_bits
+from commkit.cases.problem import EXAMPLES, Problem
 from sim.simulator import Simulator
 
 NORM = "fused_all_reduce"
@@ -96,7 +97,7 @@ def qk_norm_calls(draw, ranks, dtype):
 @st.composite
 def calls_of_other_rows(draw, ranks):
     ops = "token_all_gather_tuple", "merge_attention", "moe_dispatch", "moe_combine"
-    case = draw(st.sampled_from([case for op in ops for case in OPS[op].cases(ranks)]))
+    case = draw(st.sampled_from([case for op in ops for case in EXAMPLES[op].cases(ranks)]))
     algorithms = ["one_shot", "direct"] if case.op.startswith("moe") else ["one_shot"]
     return case, draw(st.sampled_from(algorithms))
 

@@ -5,8 +5,8 @@ import shutil
 
 import pytest
 
-from commkit.call import OPS
-from commkit.cases import Case
+from commkit.cases.case import Case
+from commkit.cases.problem import EXAMPLES
 from commkit.kernels.kernel import csrc
 from sim.simulator import SimulationError, Simulator
 
@@ -21,8 +21,8 @@ EXCHANGES = [
     (Case("all_gather", ROWS), "one_shot"),
     (Case("all_to_all_single", ROWS), "one_shot"),
     (Case("broadcast", ROWS), "one_shot"),
-    *((OPS[op].cases(4)[0], "one_shot") for op in ("moe_dispatch", "moe_combine")),
-    (OPS["merge_attention"].cases(4)[0], "one_shot"),
+    *((EXAMPLES[op].cases(4)[0], "one_shot") for op in ("moe_dispatch", "moe_combine")),
+    (EXAMPLES["merge_attention"].cases(4)[0], "one_shot"),
 ]
 
 

@@ -4,7 +4,7 @@ import importlib
 import importlib.metadata
 from types import ModuleType
 
-from commkit.config import log, read_flag
+from commkit.core.config import log, read_flag
 
 SUPPORTED = "0.35"
 

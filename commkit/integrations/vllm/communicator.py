@@ -9,8 +9,9 @@ from vllm.distributed.device_communicators.cuda_communicator import CudaCommunic
 from vllm.logger import init_logger
 
 import commkit
-from commkit import config
-from commkit.call import Call, ceil_div
+from commkit.core import config
+from commkit.core.call import Call
+from commkit.core.shapes import ceil_div
 from commkit.group.group import Group
 from commkit.integrations.engine import adopt
 from commkit.integrations.vllm import fused_op, hooks

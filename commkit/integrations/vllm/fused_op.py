@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from commkit.call import Layout
+from commkit.core.op import Output
 from commkit.fusions.quantisers import FP8PerGroup, FP8PerToken, FP8Static, Quantiser
 from commkit.integrations.engine import all_reduce_norm
 
@@ -56,10 +56,10 @@ def _run(
 
 def _fake(x: Tensor, *rest: object) -> list[Tensor]:
     quant, names, shape = str(rest[6]), str(rest[7]).split(), tuple(x.shape)
-    layouts = dict.fromkeys(("norm", "residual", "reduced"), Layout(shape, x.dtype))
+    layouts = dict.fromkeys(("norm", "residual", "reduced"), Output(shape, x.dtype))
     if quantiser := _quantiser(quant, x):
         layouts.update(
-            zip(quantiser.outputs, quantiser.layouts(shape[:-1], shape[-1]), strict=True)
+            zip(quantiser.outputs, quantiser.describe(shape[:-1], shape[-1]), strict=True)
         )
     new = {n: x.new_empty_strided(a.shape, a.strides, dtype=a.dtype) for n, a in layouts.items()}
     return [_in_vllms_layout(name, new[name], quant) for name in names]

@@ -8,7 +8,7 @@ from vllm.compilation.passes.pass_manager import PostGradPassManager
 from vllm.compilation.passes.vllm_inductor_pass import VllmInductorPass
 from vllm.config import set_current_vllm_config
 
-from commkit.config import log
+from commkit.core.config import log
 from commkit.integrations.vllm import fused_op
 from commkit.integrations.vllm.overrides import overriding
 from commkit.integrations.vllm.platform import fingerprint

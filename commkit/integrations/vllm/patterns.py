@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
-from commkit.call import round_up
+from commkit.core.shapes import round_up
 from commkit.integrations.vllm.fused_op import COLUMNS, PADDED_COLUMNS, ROWS
 
 aten, _CONVERT = torch.ops.aten, torch.ops.prims.convert_element_type.default

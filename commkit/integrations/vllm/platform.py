@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from vllm.platforms.cuda import CudaPlatform
 
-from commkit.config import read_config
+from commkit.core.config import read_config
 from commkit.integrations.vllm import hooks
 from commkit.integrations.vllm.overrides import overriding
 from commkit.version import __version__

@@ -1,0 +1,1 @@
+"""The provider triton_rsag, and its kernel."""

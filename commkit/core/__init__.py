@@ -1,0 +1,1 @@
+"""What all layers share: calls, ops, size classes, tensors, checks and settings."""

@@ -1,0 +1,66 @@
+"""Each op's choice of kernel, and the plan that follows from it."""
+
+from functools import lru_cache
+
+from commkit.core.call import Call
+from commkit.core.size_classes import size_class
+from commkit.errors import UnsupportedError
+from commkit.kernels.plans import KernelSpec, Plan, Target, fit, why_no_float_sum
+from commkit.kernels.specs.all_reduce import AllReduceSpec
+from commkit.kernels.specs.decoding import MergeAttentionSpec, ShardedArgmaxSpec
+from commkit.kernels.specs.experts import MoeCombineSpec, MoeDispatchSpec
+from commkit.kernels.specs.fused import FusedAllReduceSpec, FusedSpec
+from commkit.kernels.specs.gathers import (
+    BroadcastSpec,
+    GatherSpec,
+    TokenGatherSpec,
+    TupleGatherSpec,
+)
+from commkit.kernels.specs.qk_norm import QkNormSpec
+from commkit.kernels.specs.scatters import AllToAllSpec, ScatterSpec, TokenScatterSpec
+
+_ALL_REDUCE, _GATHER, _SCATTER = AllReduceSpec(), GatherSpec(), ScatterSpec()
+_TOKEN_GATHER, _TOKEN_SCATTER = TokenGatherSpec(), TokenScatterSpec()
+SPECS: dict[str, KernelSpec] = {
+    "all_reduce": _ALL_REDUCE,
+    "all_gather": _GATHER,
+    "all_gather_into_tensor": _GATHER,
+    "gather": _GATHER,
+    "token_all_gather": _TOKEN_GATHER,
+    "token_all_gather_tuple": TupleGatherSpec(),
+    "reduce_scatter": _SCATTER,
+    "token_reduce_scatter": _TOKEN_SCATTER,
+    "all_to_all_single": AllToAllSpec(),
+    "broadcast": BroadcastSpec(),
+    "fused_all_reduce": FusedAllReduceSpec(_ALL_REDUCE),
+    "fused_reduce_scatter": FusedSpec(_TOKEN_SCATTER),
+    "fused_all_gather": FusedSpec(_TOKEN_GATHER),
+    "fused_parallel_qknorm": QkNormSpec(),
+    "merge_attention": MergeAttentionSpec(),
+    "sharded_argmax": ShardedArgmaxSpec(),
+    "moe_dispatch": MoeDispatchSpec(),
+    "moe_combine": MoeCombineSpec(),
+}
+
+
+def protocols_of(call: Call) -> tuple[str, ...]:
+    return SPECS[call.op].protocols(call)
+
+
+def plan(call: Call, protocol: str, target: Target) -> Plan:
+    """The one launch that serves a call with elements. UnsupportedError says why there is none."""
+    found = plan_or_refusal(size_class(call), protocol, target)
+    if isinstance(found, str):
+        raise UnsupportedError(found)
+    return found
+
+
+@lru_cache(1 << 15)
+def plan_or_refusal(largest: Call, protocol: str, target: Target) -> Plan | str:
+    if refusal := why_no_float_sum(largest):
+        return refusal
+    spec = SPECS[largest.op]
+    try:
+        return fit(largest, spec, spec.kernel(largest, protocol, target), target)
+    except UnsupportedError as error:
+        return str(error)

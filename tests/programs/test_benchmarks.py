@@ -1,0 +1,68 @@
+"""commkit's side of the comparison, on the CPU. The peers need a GPU."""
+
+import json
+import statistics
+from pathlib import Path
+
+import compare
+import pytest
+import report
+import torch
+from helpers import rank, size
+from libraries import BUILDERS, ROUND_TRIP_BUILDERS
+from variants import Cell, Variant, variants
+
+
+def check_all(op):
+    cell, ran = Cell(op, size(), 6, 256, torch.bfloat16, True), []
+    for library in (
+        "commkit",
+        "commkit.empty",
+        "commkit gather + scatter",
+        "commkit gather + torch",
+    ):
+        if not variants(library, cell):
+            continue
+        if op in compare.ROUND_TRIPS:
+            problem = compare.RoundTrip(6, 256, cell.dtype, op.endswith("skewed"))
+            run = ROUND_TRIP_BUILDERS[library](Variant("auto"), problem)
+        else:
+            problem = compare.fresh_problem(cell, "cpu")
+            run = BUILDERS[library](Variant("auto"), cell, problem, rank())
+        expected = compare.main_result(problem.expected(rank())).double()
+        torch.testing.assert_close(
+            compare.main_result(run()).double(), expected, rtol=2**-7, atol=2**-7
+        )
+        ran.append(library)
+    return ran
+
+
+@pytest.mark.parametrize("op", compare.OPS)
+def test_every_op_gives_what_the_comparison_expects(cpu, op):
+    assert "commkit" in cpu(2).run(check_all, op)[0]
+
+
+def test_a_peer_on_its_own_memory_meets_tensors_from_empty():
+    times = {"commkit": 10, "commkit.empty": 4, "nccl": 30, "nccl window": 8}
+    cell = {name: {"op": "all_reduce", "library": name, "us": us} for name, us in times.items()}
+    assert report.speed_up(cell) == 2
+
+
+@pytest.mark.parametrize(
+    ("op", "name"),
+    [
+        ("all_reduce", "all-reduce"),
+        ("all_reduce_rmsnorm", "all-reduce + residual + RMSNorm"),
+        ("moe_finalize_rmsnorm", "MoE finalize + all-reduce + norm"),
+        ("token_all_gather", "token gather"),
+        ("token_reduce_scatter", "token scatter"),
+        ("moe_round_trip", "MoE dispatch + combine, up to 512 tokens a rank"),
+    ],
+)
+def test_the_readmes_speed_ups_follow_from_the_results(op, name):
+    root = Path(__file__).parents[2]
+    rows = json.loads((root / "benchmarks/results/h200.json").read_text())
+    ratios = [*map(report.speed_up, report.by_cell(rows)[op, 7168, "bfloat16"].values())]
+    lines = (root / "README.md").read_text(encoding="utf-8").splitlines()
+    (line,) = (each for each in lines if each.startswith(f"| {name} |"))
+    assert line.endswith(f"| {statistics.geometric_mean(ratios):.2f} | {min(ratios):.2f} |")
