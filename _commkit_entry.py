@@ -11,7 +11,7 @@ def register() -> None:
     import torch.distributed as dist
 
     def create(store: dist.Store, rank: int, size: int, timeout: timedelta) -> dist.ProcessGroup:
-        from commkit.integrations.process_group import CommkitProcessGroup
+        from commkit.integrations.torch_backend.process_group import CommkitProcessGroup
 
         return CommkitProcessGroup(store, rank, size, timeout)
 

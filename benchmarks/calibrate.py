@@ -18,10 +18,9 @@ from compare import shared_gpu_env
 
 import commkit
 from commkit.cases.case import Case
-from commkit.cases.problem import Problem
+from commkit.cases.problem import EXAMPLES, Problem
 from commkit.cli.timing import time_eager, time_in_turns
 from commkit.cli.world import hardware, world_group
-from commkit.core.op import OPS
 from commkit.selection import calibration, choice
 from commkit.selection.router import router_of
 from commkit.testing import Ranks
@@ -69,7 +68,7 @@ def measure() -> list[str]:
     group = world_group()
     counts = (2, 8, 32, 128, 512, 2048)[: 5 + group.topology.on_gpu]
     cases = [
-        OPS[op].workload(n, 7168, torch.bfloat16, group.size)
+        EXAMPLES[op].workload(n, 7168, torch.bfloat16, group.size)
         for op in calibration._OPS
         for n in counts
     ]

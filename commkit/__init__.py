@@ -15,6 +15,7 @@ from commkit.api.lifetime import (
     suspend,
     synchronize,
 )
+from commkit.api.stats import Stats, stats
 from commkit.backends.base import BackendLike, CommBackend, get_global_backend
 from commkit.core.call import Call
 from commkit.core.catalog import FUNCTIONS
@@ -84,6 +85,7 @@ __all__ = [
     "ReduceOp",
     "ScaleLayout",
     "Source",
+    "Stats",
     "UnsupportedError",
     "__version__",
     "all_gather",
@@ -115,6 +117,7 @@ __all__ = [
     "send",
     "sharded_argmax",
     "shutdown",
+    "stats",
     "suspend",
     "synchronize",
     "token_all_gather",

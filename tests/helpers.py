@@ -15,6 +15,7 @@ from commkit.cases.case import Case
 from commkit.cases.examples import Query
 from commkit.cases.problem import EXAMPLES, Problem
 from commkit.core.call import Place
+from commkit.memory.layout import calls_offset
 from commkit.testing.conformance import check_cases
 
 
@@ -111,6 +112,9 @@ def start_counters_before(edge, left, window, layout, ranks):
     words = layout.control_bytes // 4
     channels = controls[: len(controls) // words * words].view(-1, words)
     channels[:, : 1 + ranks], channels[:, 1 + ranks :] = edge - (left << 16), edge - left
+    called = channels[:, calls_offset(ranks) // 4 :][:, : 2 * ranks].unflatten(1, (2, ranks))
+    for epoch in (-left - 1, -left):  # the lap bits of the last two epochs
+        called[:, epoch % 2] = (epoch + 1) // 2 % 2
 
 
 def captured(function):

@@ -21,6 +21,7 @@ from commkit.group.membership import (
     close_groups,
     identify,
     live_groups,
+    queues_of,
     resolve_device,
     with_group,
 )
@@ -103,21 +104,29 @@ def memory_usage(group: GroupLike = None) -> int:
 
 def synchronize(group: GroupLike = None) -> None:
     """Waits for the device, and raises if an op on `group` has failed; without one, on any."""
+    for queue in queues_of(group):
+        queue.drain()
     for live in live_groups(group):
         live.wait_for_device()
+        live.check_peers()
         if live.failure:
             live.require_healthy()
 
 
 def barrier(group: GroupLike = None) -> None:
     """Returns once all ranks have come. It waits on the host, and not for any device."""
-    with_group(
-        identify(group), torch.device("cpu"), lambda live: live.bootstrap.exchange("barrier")
-    )
+
+    def meet(live: Group) -> None:
+        live.tallies["barrier"].calls += 1
+        live.bootstrap.exchange("barrier")
+
+    with_group(identify(group), torch.device("cpu"), meet)
 
 
 def suspend() -> None:
     """Frees commkit's device memory, and keeps its addresses. No op may run until `resume`."""
+    for queue in queues_of():
+        queue.drain()
     for live in live_groups():
         live.suspend()
 

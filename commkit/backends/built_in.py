@@ -35,6 +35,7 @@ class BuiltIn(CommBackend):
     """It tests itself in `set_up`, where that is needed."""
 
     natives: ClassVar[Mapping[str, Callable[..., Any]]] = {}  # how it runs each op of its own
+    checks_calls: ClassVar[bool] = False  # its ranks compare each call's hash
 
     def why_unsupported(self, call: Call, algorithm: str, group: Group) -> str | None:
         return None if call.op in self.natives else f"it has no {call.op} of its own"

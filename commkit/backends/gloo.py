@@ -1,5 +1,6 @@
 """The provider of last resort: sockets, with CUDA tensors staged through the host."""
 
+import time
 import traceback
 
 import torch
@@ -10,6 +11,7 @@ from commkit.backends import cost
 from commkit.backends.distributed import DistributedBackend
 from commkit.core.call import Call, Runner
 from commkit.core.op import traffic_of
+from commkit.core.signature import origin_of
 from commkit.errors import CommTimeoutError, UnsupportedError
 from commkit.group.communicators import Communicator, GlooCommunicator
 from commkit.group.group import Group, is_capturing
@@ -37,7 +39,10 @@ class GlooBackend(DistributedBackend):
         return GlooCommunicator.of(group)
 
     def guarded(self, run: Runner, call: Call, group: Group) -> Runner:
+        communicator, origin = self.communicator(group), origin_of(call)
+
         def on_host(x: Tensor, out: Tensor) -> None:
+            communicator.entered = time.monotonic(), origin
             try:
                 run(x, out)
             except RuntimeError as error:
@@ -45,12 +50,14 @@ class GlooBackend(DistributedBackend):
                     raise
                 # The group keeps its failure, whose frames would keep gloo's threads and sockets.
                 traceback.clear_frames(error.__traceback__)
-                message = f"{group.name}: {call.op} on gloo lost a peer or timed out: {error}"
+                message = f"{group.name}: {origin} on gloo lost a peer or timed out: {error}"
                 raise group.fail(CommTimeoutError(message)) from error
+            finally:
+                communicator.entered = None
 
         def staged(x: Tensor, out: Tensor) -> None:
             if is_capturing(group.device):
-                raise UnsupportedError(f"{call.op} runs on gloo, which no CUDA graph can capture")
+                raise UnsupportedError(f"{origin} runs on gloo, which no CUDA graph can capture")
             result = torch.empty_like(out, device="cpu")
             on_host(x.cpu(), result)
             out.copy_(result)

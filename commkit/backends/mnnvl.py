@@ -24,6 +24,8 @@ class MnnvlBackend(WindowedBackend):
 
     def policy(self, group: Group) -> Policy:
         """It has never run on the hardware that it is for."""
+        if variable := group.topology.multicast_off_by:
+            return Policy(Admission.WHEN_NAMED, f"{variable} is set")
         return unless_peer_access_is_off(group, Admission.ONCE_MEASURED)
 
     def why_unavailable(self, group: Group) -> str | None:

@@ -10,8 +10,10 @@ from commkit.backends import cost
 from commkit.backends.distributed import DistributedBackend
 from commkit.core.call import Call, Runner
 from commkit.core.op import traffic_of
+from commkit.core.signature import origin_of
 from commkit.errors import CommTimeoutError
 from commkit.group.communicators import NcclCommunicator, why_no_nccl
+from commkit.group.failures import heard
 from commkit.group.group import Group, is_capturing
 
 _BASE_US = 8.0  # with a ring's trips, the published 15 to 18 us on 8 Hopper GPUs
@@ -61,20 +63,20 @@ class NcclBackend(DistributedBackend):
             communicator.entered = None
 
     def guarded(self, run: Runner, call: Call, group: Group) -> Runner:
-        communicator = self.communicator(group)
+        communicator, origin = self.communicator(group), origin_of(call)
 
         def watched(*operands: Tensor) -> None:
-            communicator.entered = time.monotonic(), call.op
+            communicator.entered = time.monotonic(), origin
             try:
                 run(*operands)
             except dist.DistBackendError as error:
-                message = f"{group.name}: {call.op} on NCCL lost a peer: {error}"
-                raise group.fail(CommTimeoutError(message)) from error
+                message = f"{group.name}: {origin} on NCCL lost a peer: {error}"
+                raise heard(group.fail(CommTimeoutError(message))) from error
             finally:
                 communicator.entered = None
             if not is_capturing(group.device):
                 communicator.pending.append(
-                    (torch.cuda.current_stream(group.device).record_event(), call.op)
+                    (torch.cuda.current_stream(group.device).record_event(), origin)
                 )
 
         return watched

@@ -95,7 +95,8 @@ def _try(
 
 @contextlib.contextmanager
 def _on_trial(workspace: Workspace, group: Group) -> Iterator[None]:
-    group.wait_for_device()
+    if group.in_use:  # a fault of the caller's own calls must not be taken for the provider's
+        group.wait_for_device()
     group.require_healthy()
     workspace.trial_seconds = min(_SECONDS, group.config.timeout)
     try:

@@ -1,8 +1,9 @@
 """CPU tensors among the ranks of one host, through shared memory."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import ClassVar
 
+import torch
 from torch import Tensor
 
 from commkit.backends.built_in import BuiltIn
@@ -11,11 +12,14 @@ from commkit.backends.shm_memory import MAX_RANKS, Kind, SharedMemory, why_no_co
 from commkit.core.call import FLOATS, NO_QUANTISER, NO_SOURCE, Call, Runner
 from commkit.core.numerics import reduce_in_order
 from commkit.core.op import traffic_of
-from commkit.core.tensors import address
+from commkit.core.shapes import Shape, split_evenly
+from commkit.core.tensors import address, as_bytes
 from commkit.fusions.operands import named_operands
 from commkit.group.group import Group
 
 _BASE_US, _BYTES_PER_US = 8.0, 4e3  # measured with two ranks on a 2 GHz Xeon
+_PIECE_BYTES = 512 << 10  # with its copy in fp32 it stays in the cache
+_GATHER_WHOLE_BYTES = 32 << 10  # up to here, one trip beats the fewer bytes of two
 
 
 def _plain(memory: SharedMemory, call: Call, kind: Kind, elements: list[int]) -> Runner:
@@ -23,13 +27,26 @@ def _plain(memory: SharedMemory, call: Call, kind: Kind, elements: list[int]) ->
     return lambda x, out: run(x.data_ptr(), out.data_ptr())
 
 
-def _in_torch(move: Runner, call: Call, elements: int) -> Runner:
-    """For a reduction that the core has no arithmetic for."""
+def _reduce_in_pieces(memory: SharedMemory, call: Call, rank: int, sizes: Sequence[int]) -> Runner:
+    """A reduce-scatter that the core has no arithmetic for. It holds one piece at a time."""
+    step = _PIECE_BYTES // (call.dtype.itemsize * call.ranks)
+
+    def piece_sizes(first: int) -> Shape:
+        return tuple([min(step, max(0, size - first)) for size in sizes])
+
+    pieces = [(first, piece_sizes(first)) for first in range(0, max(sizes), step)]
+    trades = {
+        lengths: _plain(memory, call, Kind.ALL_TO_ALL, [*lengths, *[lengths[rank]] * call.ranks])
+        for lengths in {lengths for _, lengths in pieces}
+    }
 
     def run(x: Tensor, out: Tensor) -> None:
-        terms = x.new_empty((call.ranks, elements))
-        move(x, terms)
-        out.view(-1).copy_(reduce_in_order(terms.unbind(), call.reduce_op))
+        shards, own = x.view(-1).split(list(sizes)), out.view(-1)
+        for first, lengths in pieces:
+            sent = torch.cat([as_bytes(shard[first : first + step]) for shard in shards])
+            terms = x.new_empty((call.ranks, lengths[rank]))
+            trades[lengths](sent, terms)
+            own[first : first + step].copy_(reduce_in_order(terms.unbind(), call.reduce_op))
 
     return run
 
@@ -41,16 +58,32 @@ def _is_float_sum(call: Call) -> bool:
 def _all_reduce(memory: SharedMemory, call: Call, rank: int) -> Runner:
     if _is_float_sum(call):
         return _plain(memory, call, Kind.ALL_REDUCE, [call.numel])
-    gather = _plain(memory, call, Kind.ALL_GATHER, [call.numel] * call.ranks)
-    return _in_torch(gather, call, call.numel)
+    if call.nbytes <= _GATHER_WHOLE_BYTES:
+        gather_all = _plain(memory, call, Kind.ALL_GATHER, [call.numel] * call.ranks)
+
+        def in_one_trip(x: Tensor, out: Tensor) -> None:
+            terms = x.new_empty((call.ranks, call.numel))
+            gather_all(x, terms)
+            out.view(-1).copy_(reduce_in_order(terms.unbind(), call.reduce_op))
+
+        return in_one_trip
+    sizes = list(split_evenly(call.numel, call.ranks))
+    scatter = _reduce_in_pieces(memory, call, rank, sizes)
+    gather = _plain(memory, call, Kind.ALL_GATHER, sizes)
+
+    def in_two_halves(x: Tensor, out: Tensor) -> None:
+        own = out.view(-1).split(sizes)[rank]
+        scatter(x, own)
+        gather(own, out)
+
+    return in_two_halves
 
 
 def _reduce_scatter(memory: SharedMemory, call: Call, rank: int) -> Runner:
     sizes = call.sizes()
     if _is_float_sum(call):
         return _plain(memory, call, Kind.REDUCE_SCATTER, sizes)
-    trade = _plain(memory, call, Kind.ALL_TO_ALL, sizes + [sizes[rank]] * call.ranks)
-    return _in_torch(trade, call, sizes[rank])
+    return _reduce_in_pieces(memory, call, rank, sizes)
 
 
 def _all_gather(memory: SharedMemory, call: Call, rank: int) -> Runner:
@@ -91,6 +124,7 @@ def _norm(memory: SharedMemory, call: Call, rank: int) -> Runner:
 
 class ShmBackend(BuiltIn):
     name = "shm"
+    checks_calls = True
     natives: ClassVar[dict[str, Callable[[SharedMemory, Call, int], Runner]]] = {
         "all_reduce": _all_reduce,
         "token_reduce_scatter": _reduce_scatter,

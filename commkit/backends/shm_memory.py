@@ -1,19 +1,19 @@
 """Memory that the CPU ranks of one host share, and the calls of csrc/shm that run on it."""
 
 import contextlib
+import ctypes
 import fcntl
 import importlib
 import mmap
 import os
 import struct
-import zlib
+import time
 from collections.abc import Callable, Sequence
 from enum import IntEnum
 from functools import cache
 
-import torch
-
-from commkit.core.call import FLOATS, Call
+from commkit.core.call import FLOATS, Call, Origin
+from commkit.core.signature import origin_of
 from commkit.errors import CommError, CommTimeoutError, MismatchError
 from commkit.group.bootstrap import by_rank
 from commkit.group.group import Group
@@ -21,14 +21,29 @@ from commkit.group.resource import Resource
 from commkit.memory.descriptors import share_descriptors
 
 MAX_RANKS = 64
-_CONTROL_BYTES = 128
-_FAILURE = struct.Struct("68xIQ")  # of a Control: `failed` and `missing`
+
 # Measured with two ranks on a Xeon with 1 MiB of L2 a core.
 _SLOT_BYTES = 128 << 10
 _SPIN_NS = 200_000  # a wake-up from sleep costs about a quarter of this
 
 Kind = IntEnum("Kind", "ALL_REDUCE ALL_REDUCE_NORM REDUCE_SCATTER ALL_GATHER ALL_TO_ALL", start=0)
-_Status = IntEnum("_Status", "MISMATCH TIMEOUT PEER_LEFT INTERRUPTED OVERLAP PEER_FAILED")
+_Status = IntEnum("_Status", "MISMATCH TIMEOUT PEER_LEFT INTERRUPTED OVERLAP PEER_FAILED CANCELLED")
+
+
+class _Control(ctypes.Structure):
+    """As csrc/shm/exchange.h lays it out."""
+
+    _fields_ = (
+        ("epoch", ctypes.c_uint32),
+        ("_published", ctypes.c_byte * 64),
+        ("failed", ctypes.c_uint32),
+        ("missing", ctypes.c_uint64),
+        ("cancelled", ctypes.c_uint32),
+        ("asleep_since_ns", ctypes.c_uint64),
+        ("late", ctypes.c_uint64),
+        ("waited_ns", ctypes.c_uint64 * MAX_RANKS),
+        ("_padding", ctypes.c_byte * 24),
+    )
 
 
 @cache
@@ -45,20 +60,23 @@ class SharedMemory(Resource):
 
     def __init__(self, group: Group) -> None:
         self._group, self._run = group, importlib.import_module("commkit._shm").run
-        nbytes, vote = group.size * (_CONTROL_BYTES + 2 * _SLOT_BYTES), group.bootstrap.vote
+        nbytes = group.size * (ctypes.sizeof(_Control) + 2 * _SLOT_BYTES)
+        vote = group.bootstrap.vote
         with contextlib.ExitStack() as undo:
 
             def create() -> int | None:
                 if group.rank:
                     return None
-                passing.callback(os.close, descriptor := os.memfd_create("commkit"))
+                descriptor = os.memfd_create("commkit")
+                passing.callback(os.close, descriptor)
                 os.posix_fallocate(descriptor, 0, nbytes)  # fails here, and not with SIGBUS later
                 return descriptor
 
             def attach(descriptor: int) -> None:
                 self._descriptor = os.dup(descriptor)
                 undo.callback(os.close, self._descriptor)
-                self._memory = torch.frombuffer(mmap.mmap(descriptor, nbytes), dtype=torch.uint8)
+                # The array keeps the mapping alive.
+                self._controls = (_Control * group.size).from_buffer(mmap.mmap(descriptor, nbytes))
 
             with contextlib.ExitStack() as passing:
                 ours = vote("creating shared memory", create)
@@ -70,50 +88,71 @@ class SharedMemory(Resource):
                 "locking shared memory", lambda: fcntl.lockf(self._descriptor, mode, 1, group.rank)
             )
             self._undo = undo.pop_all()
+        self._running: Origin | None = None
+        group.watchdog.watch(self._notice_stall)
 
     def bind(self, call: Call, kind: Kind, sizes: Sequence[int]) -> Callable[..., None]:
-        """Takes the arguments of csrc/shm/module.cpp's `run` after the plan."""
-        group, core, memory = self._group, self._run, self._memory
-        shown = f"{call.op}({call.numel} of {call.dtype}, {call.reduce_op}, {call.counts or ''})"
-        agreed = f"{shown}{kind}{call.stripe}{sizes if kind != Kind.ALL_TO_ALL else call.columns}"
-        team = memory.data_ptr(), _SLOT_BYTES, group.rank, group.size, self._descriptor, _SPIN_NS
-        words = *team, int(group.config.timeout * 1e9), zlib.crc32(agreed.encode()), kind
+        """Returns what takes the arguments of csrc/shm/module.cpp's `run` after the plan."""
+        group, core, controls, origin = self._group, self._run, self._controls, origin_of(call)
+        window = ctypes.addressof(controls)
+        team = window, _SLOT_BYTES, group.rank, group.size, self._descriptor, _SPIN_NS
+        words = *team, int(group.config.timeout * 1e9), origin.digest, kind
         number = FLOATS.index(call.dtype) if call.dtype in FLOATS else 0
         plan = struct.pack(f"{10 + len(sizes)}Q", *words, number, *sizes)
 
         def run(*operands: float) -> None:
+            self._running = origin
             try:
                 status = core(plan, *operands)
             except BaseException:
-                group.fail(CommError(f"{group.name}: {call.op} was interrupted; call shutdown()"))
+                group.cancel(CommError(f"{group.name}: {origin} was interrupted; call shutdown()"))
                 raise
             if status:
-                raise self._error(_Status(status), call.op, shown, memory)
+                raise self._error(_Status(status), origin, controls[group.rank])
 
         return run
 
-    def _error(self, status: _Status, op: str, shown: str, memory: torch.Tensor) -> CommError:
-        group = self._group
-        failed, mask = _FAILURE.unpack_from(memory.numpy().data, group.rank * _CONTROL_BYTES)
-        ranks = [rank for bit, rank in enumerate(group.ranks) if mask >> bit & 1]
+    def _ranks(self, mask: int) -> list[int]:
+        return [rank for bit, rank in enumerate(self._group.ranks) if mask >> bit & 1]
+
+    def _error(self, status: _Status, origin: Origin, own: _Control) -> CommError:
+        group, ranks = self._group, self._ranks(own.missing)
+        where = f"{group.name}: {origin}"
+        if status == _Status.CANCELLED:
+            return group.fail(CommError(f"{where} was cancelled"))
         if status == _Status.OVERLAP:
-            return group.fail(CommError(f"{group.name}: {op}: two ops in flight on the group"))
-        if status == _Status.MISMATCH and failed:
-            text = f"{group.name}: {op}: ranks {ranks} send another size than this rank expects"
+            return group.fail(CommError(f"{where}: two ops in flight on the group"))
+        if status == _Status.MISMATCH and own.failed:
+            text = f"{where}: ranks {ranks} send another size than this rank expects"
             return group.fail(MismatchError(text))
-        if status == _Status.MISMATCH:  # which every rank has seen
-            calls = by_rank(group.bootstrap.exchange("calls that differ", shown), group.ranks)
-            return MismatchError(f"ranks made different calls on {group.name}: {calls}")
+        if status == _Status.MISMATCH:  # which every rank has seen, so the next call works
+            calls = by_rank(group.bootstrap.exchange("calls that differ", str(origin)), group.ranks)
+            return group.report(
+                MismatchError(f"ranks made different calls on {group.name}: {calls}")
+            )
         cause = {
             _Status.TIMEOUT: f"timed out after {group.config.timeout:g} s",
             _Status.PEER_LEFT: "lost a peer, which has ended or shut the group down",
             _Status.PEER_FAILED: "lost a peer, which has given up",
         }[status]
-        return group.fail(
-            CommTimeoutError(f"{group.name}: {op} {cause}; missing ranks {ranks}", ranks)
-        )
+        return group.fail(CommTimeoutError(f"{where} {cause}; missing ranks {ranks}", ranks))
+
+    def _notice_stall(self) -> None:
+        controls = self._controls
+        since_ns = controls[self._group.rank].asleep_since_ns if controls else 0
+        if since_ns and self._running:
+            seconds = (time.monotonic_ns() - since_ns) / 1e9
+            late = self._ranks(controls[self._group.rank].late)
+            self._group.stalls.notice(since_ns, seconds, self._running, late)
+
+    def waits(self) -> list[tuple[int, float]]:
+        waited_ns = self._controls[self._group.rank].waited_ns
+        return [(rank, ns / 1e9) for rank, ns in zip(self._group.ranks, waited_ns, strict=False)]
+
+    def cancel(self, error: CommError) -> None:
+        self._controls[self._group.rank].cancelled = True
 
     def close(self) -> None:
         """A call that is still running keeps the mapping."""
         self._undo.close()
-        del self._memory
+        self._controls = (_Control * 0)()

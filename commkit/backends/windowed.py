@@ -46,6 +46,7 @@ class WindowedBackend(BuiltIn):
     """It runs each op that has a kernel."""
 
     algorithms: tuple[str, ...] = ("one_shot", "two_shot")
+    checks_calls = True
     multicast = False
 
     def policy(self, group: Group) -> Policy:

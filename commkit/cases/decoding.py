@@ -90,7 +90,7 @@ class MergeAttentionExamples(_TwoResults):
         """A third of the heads have no context on a rank, and there hold NaN."""
 
         def hide(drawn: Tensor, absent: Tensor, output: Tensor, lse: Tensor) -> None:
-            torch.mul(drawn, 4, out=lse).masked_fill_(absent == 0, -math.inf)
+            torch.where(absent == 0, drawn * math.inf, drawn * 4, out=lse)  # either infinity
             output.masked_fill_(absent[..., None] == 0, torch.nan)
 
         shape, heads = data.case.shape, data.case.shape[:2]

@@ -16,8 +16,10 @@ from commkit.core.catalog import CATALOG
 from commkit.core.config import read_config
 from commkit.errors import CommError
 from commkit.selection import tuning
+from commkit.selection.measuring import Rounds, fair_times, is_busy
 from commkit.selection.router import router_of
 
+_LOOKS = 5
 TUNABLE = [name for name, traits in CATALOG.items() if not traits.on_pairs]
 
 
@@ -41,7 +43,7 @@ def _topology() -> str:
 
 def _measure_all(case: Case) -> list[Row]:
     group = world_group()
-    router, rows = router_of(group), []
+    router, rounds = router_of(group), {}
     call = Problem(case, group.size, "meta").call
     for name in router.availability.usable():
         provider = router.availability.providers[name]
@@ -56,9 +58,18 @@ def _measure_all(case: Case) -> list[Row]:
             result = workloads.measure(case, option.label)
             if not result["correct"]:
                 raise CommError(f"{option.label} gave a wrong result for {case}")
-            us = round(result["us"], 3)
-            rows.append({"op": call.op, "backend": option.label, "bytes": call.nbytes, "us": us})
-    return rows
+            rounds[option.label] = Rounds(result["best_us"], result["worst_us"])
+    times = fair_times(rounds, router.ranking.modelled(call).label)
+    row = {"op": call.op, "bytes": call.nbytes}
+    return [row | {"backend": label, "us": round(us, 3)} for label, us in times.items()]
+
+
+def _require_an_idle_host() -> None:
+    """One busy moment may be chance."""
+    if all(is_busy(world_group()) for _ in range(_LOOKS)):
+        raise CommError(
+            "other work takes this host's cores, so its times would mislead; nothing was written"
+        )
 
 
 def run(args: argparse.Namespace) -> int:
@@ -77,7 +88,9 @@ def run(args: argparse.Namespace) -> int:
             for case in [EXAMPLES[op].workload(count, args.hidden, dtype, world.size)]
         }
         progress = tqdm(cases.values(), "tuning", leave=False, disable=not world.speaks)
+        world.run(_require_an_idle_host)
         rows = [row for case in progress for row in world.run(_measure_all, case)]
+        world.run(_require_an_idle_host)
     if world.speaks:
         tuning.store(path, topology, rows)
         print(f"Wrote {len(rows)} timings for {topology}. To use them, on every rank:")

@@ -41,6 +41,8 @@ def measure(case: Case, backend: str | None) -> Row:
         "backend": chosen.backend,
         "algorithm": chosen.algorithm,
         "us": timing.us,
+        "best_us": timing.low,
+        "worst_us": timing.high,
         "busbw_gbps": traffic_of(call).sent / timing.us / 1e3,
         "correct": not any(group.bootstrap.exchange("the check", wrong)),
     }

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Hashable
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -70,8 +71,25 @@ class Own(NamedTuple):
     fusion_options: Hashable = None  # commkit.fusions.operands.options_of reads them
 
 
+@dataclass(eq=False)
+class Origin:
+    """A call as its caller made it. Its parts carry this, so ranks compare and name the whole."""
+
+    op: str
+    function: str
+    digest: int  # of all that the ranks must agree on
+    text: Callable[[], str]
+
+    def kernel_hash(self, salt: int) -> int:
+        """31 bits of the digest, above a bit that the kernels keep for themselves."""
+        return (self.digest ^ self.digest >> 32 ^ salt) & 0xFFFFFFFE
+
+    def __str__(self) -> str:
+        return self.text()
+
+
 class Call(NamedTuple):
-    """What a provider is asked about. Every field but `shared` and `own` decides the route.
+    """What a provider is asked about. The fields before `shared` decide the route.
 
     Providers may rely on `op`, `dtype`, `numel`, `nbytes`, `reduce_op` and `counts`.
     """
@@ -91,6 +109,7 @@ class Call(NamedTuple):
     has_splits: bool = False  # an all-to-all in which no rank knows the others' rows
     shared: Shared = Shared()
     own: Own = Own()
+    origin: Origin | None = None
 
     @property
     def traits(self) -> Traits:

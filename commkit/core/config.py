@@ -14,7 +14,7 @@ from commkit.errors import ConfigError
 log = logging.getLogger("commkit")
 
 MIN_WORKSPACE_MB, MAX_WORKSPACE_MB = 8, 2048
-MAX_TIMEOUT = 1_000_000
+MIN_TIMEOUT, DEFAULT_TIMEOUT, MAX_TIMEOUT = 0.001, 600.0, 1_000_000
 
 _TRUE, _FALSE = ("1", "true", "yes", "on"), ("0", "false", "no", "off")
 _LOG_LEVELS = ("debug", "info", "warning", "error", "critical")
@@ -28,7 +28,8 @@ class Config:
     disabled: tuple[str, ...]
     deterministic: bool
     timeout: float
-    abort_on_timeout: bool
+    on_failure: str  # raise, abort, or empty to raise and see that the program hears of it
+    warn_after: float
     workspace_mb: int
     max_sms: int | None
     pdl: bool
@@ -127,7 +128,26 @@ def read_flag(name: str) -> bool:
     return _Environment().flag(name)
 
 
-def read_config() -> Config:
+def _timeout(env: _Environment, otherwise: float) -> float:
+    given = env.number("COMMKIT_TIMEOUT", MIN_TIMEOUT, MAX_TIMEOUT, whole=False)
+    return given or min(max(otherwise, MIN_TIMEOUT), MAX_TIMEOUT)
+
+
+def _warn_after(env: _Environment) -> float:
+    given = env.number("COMMKIT_WARN_AFTER", 0, MAX_TIMEOUT, whole=False)
+    return 20.0 if given is None else given
+
+
+def read_warn_after() -> float:
+    return _warn_after(_Environment())
+
+
+def read_timeout(otherwise: float) -> float:
+    return _timeout(_Environment(), otherwise)
+
+
+def read_config(timeout: float = DEFAULT_TIMEOUT) -> Config:
+    """`timeout` counts unless COMMKIT_TIMEOUT is set."""
     env = _Environment()
     if level := env.choice("COMMKIT_LOG", _LOG_LEVELS, ""):
         _set_log_level(level)
@@ -143,8 +163,9 @@ def read_config() -> Config:
         preferences={name: () if names == ("auto",) else names for name, names in listed.items()},
         disabled=env.names("COMMKIT_DISABLE"),
         deterministic=env.flag("COMMKIT_DETERMINISTIC"),
-        timeout=env.number("COMMKIT_TIMEOUT", 0.001, MAX_TIMEOUT, whole=False) or 600.0,
-        abort_on_timeout=env.choice("COMMKIT_ON_TIMEOUT", ("raise", "abort"), "raise") == "abort",
+        timeout=_timeout(env, timeout),
+        on_failure=env.choice("COMMKIT_ON_TIMEOUT", ("raise", "abort"), ""),
+        warn_after=_warn_after(env),
         workspace_mb=int(workspace or 120),
         max_sms=int(max_sms) if max_sms else None,
         pdl=pdl not in _FALSE,

@@ -47,6 +47,18 @@ def context(device: torch.device) -> Iterator[None]:
         call("cuDevicePrimaryCtxRelease", device.index)
 
 
+def new_stream() -> object:
+    """A stream of the current context that is no one else's, and waits for no other."""
+    return call("cuStreamCreate", bindings().CUstream_flags.CU_STREAM_NON_BLOCKING)
+
+
+def is_idle(stream: object) -> bool:
+    (status,) = bindings().cuStreamQuery(stream)
+    if status and status.name != "CUDA_ERROR_NOT_READY":
+        raise DriverError(f"cuStreamQuery returned {status.name}")
+    return not status
+
+
 class _Span:
     def __init__(self, address: int, nbytes: int, owner: object) -> None:
         self.owner = owner

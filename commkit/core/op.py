@@ -4,11 +4,14 @@
 """
 
 import copy
+import operator
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from functools import partial
 from typing import Any, ClassVar, Generic, NamedTuple, Protocol, TypeVar
 
 import torch
+from torch import Tensor
 
 from commkit.core.call import Call, Place, Runner
 from commkit.core.shapes import Shape, round_up, strides_of
@@ -16,6 +19,9 @@ from commkit.core.shapes import Shape, round_up, strides_of
 Options = TypeVar("Options", bound=tuple)
 Inputs = tuple[Any, ...]  # tensors or None, once `describe` has passed them
 OPS: dict[str, "Op"] = {}  # by their names in the catalog
+
+
+_is_given = partial(operator.is_not, None)
 
 
 class InPlace(NamedTuple):
@@ -105,6 +111,10 @@ class Op(ABC, Generic[Options]):
     @abstractmethod
     def compositions(self, call: Call) -> list[Composition]:
         """The ways for a provider that cannot run the call itself, best first."""
+
+    def first_tensor(self, inputs: Inputs, outs: Inputs) -> Tensor:
+        """The public function's first, whose bytes `stats` counts."""
+        return next(filter(_is_given, inputs))
 
     def output_count(self, inputs: Inputs) -> int:
         return len(self.output_names)

@@ -69,6 +69,7 @@ def _largest(call: Call, extent: Extent) -> Call:
         columns=columns,
         counts=counts if call.counts else (),
         stripe=length if call.stripe else 0,
+        origin=None,
         shared=Shared(),
         own=Own(sent=a_row_each, received=a_row_each),
     )

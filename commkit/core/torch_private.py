@@ -2,15 +2,17 @@
 
 import contextlib
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from types import ModuleType
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch._subclasses.fake_tensor import FakeTensor
 from torch.autograd import profiler
 from torch.distributed import distributed_c10d as c10d
+from torch.utils import _python_dispatch
 
 F = TypeVar("F", bound=Callable[..., object])
 
@@ -50,6 +52,11 @@ def add_backend(group: dist.ProcessGroup, kind: str, backend: object, *devices: 
         group._register_backend(torch.device(device), backend_type, backend)  # type: ignore[arg-type]
 
 
+def own_connection(store: Any) -> dist.Store:
+    """The same store, on a new connection. torch's stubs lack the method."""
+    return store.clone()
+
+
 def nccl_options(timeout: object) -> "dist.ProcessGroupNCCL.Options":
     """The options have no public field for the timeout."""
     options = dist.ProcessGroupNCCL.Options()
@@ -85,10 +92,59 @@ empty_on_current_gpu: Callable[..., Tensor] = _guards._empty_strided_cuda
 @contextlib.contextmanager
 def without_callers_modes() -> Iterator[None]:
     """Turns off the default device and all other modes, for which there is no public switch."""
-    from torch.utils._python_dispatch import _disable_current_modes
-
-    with torch._C.DisableTorchFunction(), _disable_current_modes(), torch.inference_mode(False):
+    with torch._C.DisableTorchFunction(), without_dispatch_modes(), torch.inference_mode(False):
         yield
+
+
+def has_dispatch_modes() -> bool:
+    return torch._C._len_torch_dispatch_stack() > 0
+
+
+def without_dispatch_modes() -> contextlib.AbstractContextManager[object]:
+    return _python_dispatch._disable_current_modes()
+
+
+@contextlib.contextmanager
+def beneath_dispatch_modes(mode: _python_dispatch.TorchDispatchMode) -> Iterator[None]:
+    """Enters a mode that sees each operator after the caller's own modes have."""
+    with _python_dispatch._disable_current_modes() as callers, mode:
+        for each in reversed(callers):
+            _python_dispatch._push_mode(each)
+        try:
+            yield
+        finally:
+            for _ in callers:
+                _python_dispatch._pop_mode()
+
+
+def has_no_values(tensors: Iterable[Tensor]) -> bool:
+    """Whether any is a meta tensor or a fake one."""
+    return any(x.is_meta or isinstance(x, FakeTensor) for x in tensors)
+
+
+def is_only_traced(tensors: Iterable[Tensor]) -> bool:
+    """Whether an operator on these is for torch's tracers alone."""
+    keys = torch._C._TorchDispatchModeKey
+    modes = map(torch._C._get_dispatch_mode, (keys.FAKE, keys.PROXY))
+    return has_no_values(tensors) or any(mode is not None for mode in modes)
+
+
+def schema_of(operator: Any) -> tuple[dict[str, Any], int]:
+    """An operator's parameters with their defaults, and the number of its results."""
+    schema = operator._schema
+    return {each.name: each.default_value for each in schema.arguments}, len(schema.returns)
+
+
+def finished_work() -> object:
+    """A Work as the operators of c10d return it."""
+    future: torch.futures.Future = torch.futures.Future()
+    future.set_result([])
+    return torch._C._distributed_c10d._create_work_from_future(future).boxed()  # type: ignore[attr-defined]
+
+
+def profiler_range(name: str, tensors: list[Tensor]) -> Any:
+    """A range that has the tensors' shapes, which `record_function` cannot give."""
+    return torch._C._profiler._RecordFunctionFast(name, tensors)
 
 
 def constant(function: F) -> F:

@@ -5,33 +5,32 @@ so ranks may forget routes at different times, and a graph capture may meet a ne
 """
 
 import itertools
-import operator
-from collections import OrderedDict
 from collections.abc import Hashable
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch.distributed import ProcessGroup
+from torch.distributed.device_mesh import DeviceMesh
 
 from commkit.backends.base import BackendLike
+from commkit.core.caches import BoundedDict
 from commkit.core.call import PACKET_BYTES, Runner
 from commkit.core.op import DryRun, Inputs, Op, Options
+from commkit.core.signature import origin_for
 from commkit.core.tensors import overlap
 from commkit.core.torch_private import is_profiling
 from commkit.dispatch.observers import observed
+from commkit.dispatch.pairs import connect
 from commkit.dispatch.staging import Staging, check_outs
-from commkit.group.group import Group
-from commkit.group.membership import GroupLike, identify, with_group
+from commkit.group.group import Group, Tally
+from commkit.group.membership import GroupLike, group_of_mesh, identify, with_group
 from commkit.group.resource import Resource
+from commkit.group.stalls import setting_up_for
 from commkit.memory.heap import HEAPS, Heap, heap_holding
 from commkit.selection.registry import parse_backend
 from commkit.selection.router import router_of
 
-MAX_ROUTES = 4096  # token counts come in endless combinations
-
-
-_is_given = partial(operator.is_not, None)
+_MAX_ROUTES = 4096
 
 
 class Route(NamedTuple):
@@ -40,9 +39,11 @@ class Route(NamedTuple):
     group: Group
     staging: Staging
     runner: Runner
+    tally: Tally  # counted here, since a wrapper would cost every call more
+    nbytes: int
 
 
-routes: OrderedDict[Hashable, Route] = OrderedDict()  # the oldest first
+routes: BoundedDict[Hashable, Route] = BoundedDict(_MAX_ROUTES)
 
 
 class _HasRoutes(Resource):
@@ -92,7 +93,13 @@ def run(
             return _dry_run(op, group, inputs, outs, options)
         route = _resolve(op, group, backend, inputs, outs, options)
         _keep(key, route)
-    return route.staging.run(route.runner, inputs, outs)
+    live, staging, runner, tally, nbytes = route
+    if live.queue.is_used:
+        live.queue.take_turn(live.device)
+        live.require_healthy()
+    tally.calls += 1
+    tally.bytes += nbytes
+    return staging.run(runner, inputs, outs)
 
 
 def _group_key(group: object) -> Hashable:
@@ -101,6 +108,8 @@ def _group_key(group: object) -> Hashable:
         return id(group)
     if isinstance(group, (tuple, list, range)):
         return *group, *map(type, group)
+    if isinstance(group, DeviceMesh):
+        return id(group_of_mesh(group))
     raise TypeError("no key can stand for this group")
 
 
@@ -114,10 +123,6 @@ def _heap_of(op: Op[Options], inputs: Inputs, outs: Inputs, options: Options) ->
     return heap
 
 
-def device_of(inputs: Inputs) -> torch.device:
-    return next(filter(_is_given, inputs)).device
-
-
 def _resolve(
     op: Op[Options],
     group: GroupLike,
@@ -129,24 +134,33 @@ def _resolve(
     """Makes every check, and binds a runner. Collective at a group's or a provider's first use."""
     member = identify(group)
     call, outputs = op.describe(member.place, inputs, options)
-    device = device_of(inputs)
+    device = op.first_tensor(inputs, (None,) * len(outs)).device
     check_outs(op, outputs, outs, device)
     backend = parse_backend(backend)
-    if pair := op.pair(member.place, options):
-        member = member.of_pair(*pair)
+    origin = origin_for(call, op.name, op.function)
 
     def bind(live: Group) -> Route:
         heap = live.find(Heap)
         is_direct = heap is not None and heap is _heap_of(op, inputs, outs, options)
         direct = op.direct_operands(inputs, outs, options) if is_direct else ()
         staging = Staging(op, outputs, inputs, outs, device, direct)
-        routed = call._replace(direct=True) if is_direct else call
+        routed = call._replace(direct=is_direct, origin=origin)
         router = router_of(live)
         runner = router.bind(routed, backend)
         runner = observed(runner, op, routed, live, lambda: router.choose(routed, backend).label)
-        return Route(live, staging, runner)
+        # Only commkit's own tests and providers have a Group to call on.
+        tally = Tally() if isinstance(group, Group) else live.tallies[op.function]
+        return Route(live, staging, runner, tally, op.first_tensor(inputs, outs).nbytes)
 
-    return with_group(member, device, bind)
+    before = setting_up_for.set(origin)
+    try:
+        if pair := op.pair(member.place, options):
+            if backend is None and device.type == "cuda":
+                connect(member, pair, device)
+            member = member.of_pair(*pair)
+        return with_group(member, device, bind)
+    finally:
+        setting_up_for.reset(before)
 
 
 def _keep(key: Hashable, route: Route) -> None:
@@ -154,16 +168,14 @@ def _keep(key: Hashable, route: Route) -> None:
         return
     if not route.group.find(_HasRoutes):
         route.group.keep(_HasRoutes, _HasRoutes())
-    if len(routes) >= MAX_ROUTES:
-        routes.popitem(last=False)
-    routes[key] = route
+    routes.keep(key, route)
 
 
 def _dry_run(
     op: Op[Options], group: DryRun, inputs: Inputs, outs: Inputs, options: Options
 ) -> list[Any]:
     group.call, outputs = op.describe(group.place, inputs, options)
-    device = device_of(inputs)
+    device = op.first_tensor(inputs, (None,) * len(outs)).device
     check_outs(op, outputs, outs, device)
     if group.runner:
         return Staging(op, outputs, inputs, outs, device).run(group.runner, inputs, outs)

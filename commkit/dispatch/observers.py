@@ -35,8 +35,9 @@ def _compared(runner: Runner, group: Group, text: str) -> Runner:
     def run(*operands: Tensor | None) -> None:
         calls = group.bootstrap.exchange("a call", text)
         if len(set(calls)) > 1:
-            raise MismatchError(
-                f"ranks made different calls on {group.name}: {by_rank(calls, group.ranks)}"
+            shown = by_rank(calls, group.ranks)
+            raise group.report(
+                MismatchError(f"ranks made different calls on {group.name}: {shown}")
             )
         runner(*operands)
 

@@ -71,7 +71,7 @@ class Staging:
         self._staged: list[int] = []  # outs for which a new tensor stands
         self._new: list[tuple[int, Shape, Shape, torch.dtype]] = []
         self._given: list[int] = []  # outs
-        read = []
+        read: list[int] = []
         for slot, x in enumerate(inputs):
             if x is not None:
                 (read if _fits(op, x) else self._copied).append(slot)

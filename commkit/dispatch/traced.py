@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
+from torch.distributed.device_mesh import DeviceMesh
 
 from commkit.backends.base import BackendLike
 from commkit.core import torch_private
@@ -24,7 +25,7 @@ from commkit.dispatch import eager
 from commkit.dispatch.staging import check_outs
 from commkit.errors import CommError
 from commkit.group import membership
-from commkit.group.membership import GroupLike, identify
+from commkit.group.membership import GroupLike, group_of_mesh, identify
 
 # What has no name that other processes know gets a random one, which finds nothing there.
 _objects: weakref.WeakValueDictionary[str, object] = weakref.WeakValueDictionary()
@@ -77,6 +78,8 @@ def _locate(world: str, name: str, *ranks: int) -> tuple[str, int, int]:
 def locate(group: GroupLike) -> tuple[str, int, int]:
     """The group's name in a graph, this rank within it, and its size."""
     world = membership.world_tag
+    if isinstance(group, DeviceMesh):
+        group = group_of_mesh(group)
     if isinstance(group, tuple | list | range):
         return _locate(world, "", *[operator.index(rank) for rank in group])
     if group is None:
@@ -143,11 +146,11 @@ class _Node(NamedTuple):
         return op, inputs, op.options_type(*values)
 
     def returning(self, results: Sequence[Tensor | None]) -> list[Tensor]:
-        """The token, then the results. A node cannot return None, so the token's length, less
-        one, has a bit for each result that the call does not make.
+        """The token, then the results. A node cannot return None, so the empty token's rows,
+        less one, have a bit for each result that the call does not make.
         """
         absent = sum(1 << slot for slot, x in enumerate(results) if x is None)
-        token = self.tensors[0].new_empty(1 + absent, dtype=torch.uint8)
+        token = self.tensors[0].new_empty(1 + absent, 0, dtype=torch.uint8)
         return [token, *[x for x in results if x is not None]]
 
 

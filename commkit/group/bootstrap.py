@@ -7,12 +7,14 @@ import secrets
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from typing import Any, TypeVar
 
 import torch.distributed as dist
 
+from commkit.core.call import Origin
 from commkit.errors import CommError, CommTimeoutError, MismatchError, UnsupportedError
+from commkit.group.stalls import Stalls, setting_up_for
 
 T = TypeVar("T")
 Json = Any  # what json.loads returns
@@ -25,6 +27,10 @@ class Restarted(CommError):
     """A member has left this attempt at setting the group up."""
 
 
+class Interrupted(CommError):
+    """The program has itself ended a step of the set-up, as with Ctrl-C."""
+
+
 def by_rank(values: Sequence[object], ranks: Sequence[int]) -> str:
     """Each distinct value once, with the ranks that hold it."""
     holders: dict[str, list[str]] = {}
@@ -35,6 +41,20 @@ def by_rank(values: Sequence[object], ranks: Sequence[int]) -> str:
         f"{'ranks' if len(who) > 1 else 'rank'} {', '.join(who)}: {value}"
         for value, who in holders.items()
     )
+
+
+def on_a_thread(topic: str, work: Callable[[], T]) -> Future[T]:
+    """For work that may never end. Unlike an executor's, this thread does not hold up an exit."""
+    outcome = Future[T]()
+
+    def run() -> None:
+        try:
+            outcome.set_result(work())
+        except Exception as error:
+            outcome.set_exception(error)
+
+    threading.Thread(target=run, name=f"commkit {topic}", daemon=True).start()
+    return outcome
 
 
 class Bootstrap:
@@ -52,7 +72,9 @@ class Bootstrap:
         ranks: Sequence[int],
         timeout: float,
         fail: Callable[[CommError], Exception],
+        stalls: Stalls | None = None,
     ) -> None:
+        self._stalls = stalls or Stalls(name, warn_after=0)
         self._name, self._rank, self._ranks = name, rank, ranks
         self.timeout, self._fail = timeout, fail
         self.round = 0
@@ -66,7 +88,8 @@ class Bootstrap:
         """Every member's value, by rank. `patience` shortens the deadline."""
         post, timeout = json.dumps([topic, value]), min(self.timeout, patience or self.timeout)
         self.round += 1
-        posts = self.bounded(topic, lambda: self._trade(topic, post, timeout), timeout)
+        origin = setting_up_for.get()
+        posts = self.bounded(topic, lambda: self._trade(topic, origin, post, timeout), timeout)
         topics = [post[0] for post in posts]
         if len(set(topics)) > 1:
             raise MismatchError(f"ranks are at different points: {by_rank(topics, self._ranks)}")
@@ -91,26 +114,23 @@ class Bootstrap:
             yield
         except BaseException as error:
             if not isinstance(error, Exception):
-                self._break(CommError(f"{self._name}: {topic} was interrupted; call shutdown()"))
+                self._break(Interrupted(f"{self._name}: {topic} was interrupted; call shutdown()"))
             raise
 
-    def bounded(self, topic: str, work: Callable[[], T], timeout: float) -> T:
-        """On a thread of its own, since a call to a frozen store has no deadline and no Ctrl-C."""
+    def bounded(
+        self,
+        topic: str,
+        work: Callable[[], T],
+        timeout: float,
+        if_stuck: str = "the store's host may be frozen",
+    ) -> T:
+        """Works on a thread, since a call to a frozen store has no deadline and no Ctrl-C."""
         if self._broken:
             raise self._broken.with_traceback(None)
-        outcome = Future[T]()
-
-        def run() -> None:
-            try:
-                outcome.set_result(work())
-            except Exception as error:
-                outcome.set_exception(error)
-
-        thread = threading.Thread(target=run, name=f"commkit {topic}", daemon=True)
+        outcome = on_a_thread(topic, work)
         try:
             with self.whole(topic):
-                thread.start()
-                thread.join(timeout + _GRACE_SECONDS)
+                wait([outcome], timeout + _GRACE_SECONDS)
         except BaseException:
             with contextlib.suppress(Exception):  # it sees `_broken`, withdraws its post and ends
                 outcome.exception(_GRACE_SECONDS)
@@ -118,19 +138,23 @@ class Bootstrap:
         try:
             if outcome.done():
                 return outcome.result()
-            cause = f"{topic} got no answer within {timeout:g} s; the store's host may be frozen"
+            cause = f"{topic} got no answer within {timeout:g} s; {if_stuck}"
         except _STORE_ERRORS as error:
             cause = f"lost the store during {topic}; its host may be dead: {error}"
         except CommError as error:
             raise self._break(error) from None
         raise self._break(CommTimeoutError(f"{self._name}: {cause}"))
 
+    def cancel(self, error: CommError) -> None:
+        """Ends the round that another thread may be waiting in, and all later ones."""
+        self._broken = self._broken or error
+
     def _break(self, error: CommError) -> Exception:
         self._broken = self._broken or error
         self._fail(self._broken)
         return self._broken
 
-    def _trade(self, topic: str, post: str, timeout: float) -> list[Json]:
+    def _trade(self, topic: str, origin: Origin | None, post: str, timeout: float) -> list[Json]:
         members, number, start = range(len(self._ranks)), self.round, time.monotonic()
         keys, hellos = [f"{number}/{rank}" for rank in members], list(map(str, members))
 
@@ -149,10 +173,13 @@ class Bootstrap:
                     missing = [rank for rank in members if not store.check([keys[rank]])]
                     if set(newer) & set(missing):
                         return False
+                    ranks = [self._ranks[rank] for rank in missing]
                     if missing and waited > timeout:
-                        ranks = [self._ranks[rank] for rank in missing]
-                        late = f"did not arrive at {topic} within {timeout:g} s (COMMKIT_TIMEOUT)"
+                        step = f"{topic} for {origin}" if origin else topic
+                        late = f"did not arrive at {step} within {timeout:g} s (COMMKIT_TIMEOUT)"
                         raise CommTimeoutError(f"{self._name}: ranks {ranks} {late}", ranks)
+                    if missing:
+                        self._stalls.notice(start, waited, origin or topic, ranks)
                 time.sleep(min(0.02, 1e-4 + waited / 8))
             return True
 

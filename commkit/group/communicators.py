@@ -15,8 +15,9 @@ import torch
 import torch.distributed as dist
 
 from commkit.core import cuda, torch_private
+from commkit.core.call import Origin
 from commkit.core.config import log
-from commkit.errors import CommTimeoutError
+from commkit.errors import CommError, CommTimeoutError
 from commkit.group.resource import Owner, Resource
 
 _ABORT_SECONDS = 5.0
@@ -28,11 +29,16 @@ class Communicator(Resource):
 
     def __init__(self, group: Owner) -> None:
         self.group = group
+        self.entered: tuple[float, Origin | str] | None = (
+            None  # since when a call has held the host
+        )
 
     def _connect(self, connect: Callable[[dist.Store], object], *devices: str) -> None:
         group, bootstrap, topic = self.group, self.group.bootstrap, f"connecting {self.library}"
         bootstrap.exchange(topic)  # names an absent rank, which the library would not
-        store = dist.PrefixStore(f"{self.library} {bootstrap.round}", bootstrap.store)
+        # A library holds its connection to the store while it waits, and pairs connect at once.
+        shared = torch_private.own_connection(bootstrap.store) if group.is_pair else bootstrap.store
+        store = dist.PrefixStore(f"{self.library} {bootstrap.round}", shared)
 
         def sweep() -> None:
             if group.rank == 0 and "TORCH_GLOO_LAZY_INIT" not in os.environ:  # that reads later
@@ -66,6 +72,15 @@ class GlooCommunicator(Communicator):
 
         super().__init__(group)
         self._connect(connect, *{"cpu", group.device.type})
+        group.watchdog.watch(self._notice_stall)
+
+    def _notice_stall(self) -> None:
+        if entered := self.entered:
+            since, what = entered
+            self.group.stalls.notice(since, time.monotonic() - since, what, self.library)
+
+    def set_timeout(self, seconds: float) -> None:
+        self.peers.set_timeout(timedelta(seconds=seconds))
 
     def abandon(self) -> None:
         # A gloo thread takes the GIL to release a tensor; once Python finalises, that is SIGABRT.
@@ -112,8 +127,7 @@ class NcclCommunicator(Communicator):
 
         super().__init__(group)
         self._connect(connect, "cuda")
-        self.pending: deque[tuple[torch.cuda.Event, str]] = deque()
-        self.entered: tuple[float, str] | None = None  # NCCL may also block the host, to connect
+        self.pending: deque[tuple[torch.cuda.Event, Origin]] = deque()
         self._since: float | None = None
         self._aborting: threading.Thread | None = None
         group.watchdog.watch(self.keep_deadline)
@@ -123,13 +137,13 @@ class NcclCommunicator(Communicator):
         x = torch.zeros(self.group.size, dtype=torch.float32, device=self.group.device)
         dist.all_reduce(x, group=self.peers)
         dist.all_to_all_single(torch.empty_like(x), x, group=self.peers)
-        torch.cuda.synchronize(self.group.device)
+        torch.cuda.current_stream(self.group.device).synchronize()
 
     def keep_deadline(self) -> None:
         entered, now = self.entered, time.monotonic()
         if self.group.failure or not (self.pending or entered):
             return
-        with cuda.beside_captures():
+        with cuda.context(self.group.device), cuda.beside_captures():
             while self.pending and self.pending[0][0].query():
                 self.pending.popleft()
                 self._since = None
@@ -139,10 +153,14 @@ class NcclCommunicator(Communicator):
             waits.append((self._since, self.pending[0][1]))
         timeout = self.group.config.timeout
         for since, op in waits:
+            self.group.stalls.notice(since, now - since, op, self.library)
             if now - since > timeout and not self.group.failure:
                 message = f"{self.group.name}: {op} on NCCL timed out after {timeout:g} s"
-                self.group.fail(CommTimeoutError(message))
+                self.group.fail(CommTimeoutError(message), spoils_results=bool(self.pending))
                 self._abort()
+
+    def cancel(self, error: CommError) -> None:
+        self._abort()
 
     def _abort(self) -> None:
         """NCCL does not return from this while a CUDA graph that holds its calls is alive."""

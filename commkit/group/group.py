@@ -2,26 +2,29 @@
 
 import contextlib
 import dataclasses
-import logging
 import os
 import threading
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from commkit.core import torch_private
-from commkit.core.config import log, read_config
-from commkit.errors import CommError, CommTimeoutError, ConfigError, MismatchError
-from commkit.group.bootstrap import Bootstrap, Json, Restarted, by_rank
+from commkit.core.config import DEFAULT_TIMEOUT, log, read_config
+from commkit.errors import CommError, ConfigError, MismatchError
+from commkit.group.bootstrap import Bootstrap, Interrupted, Json, Restarted, by_rank
 from commkit.group.communicators import GlooCommunicator, NcclCommunicator, why_no_nccl
+from commkit.group.failures import end_process, heard, must_be_heard
+from commkit.group.queue import CallQueue
 from commkit.group.resource import R, Resource
+from commkit.group.stalls import Stalls
 from commkit.group.topology import Member, Topology, describe_member
 from commkit.group.watchdog import Watchdog
 from commkit.version import __version__
 
-ABORT_STATUS = 70
 _PAIR_WORKSPACE_MB = 48  # channels for 150 blocks
 _TELLING_SECONDS = 30.0  # for a rank that cannot read its own COMMKIT_TIMEOUT
 
@@ -38,6 +41,14 @@ def refuse_during_capture(device: torch.device, what: str) -> None:
         )
 
 
+@dataclass(slots=True)
+class Tally:
+    """The calls of one function, and the bytes of their first tensors."""
+
+    calls: int = 0
+    bytes: int = 0
+
+
 class Group(Resource):
     """What a provider is given, to use `rank`, `size`, `ranks`, `device` and `process_group`."""
 
@@ -45,22 +56,31 @@ class Group(Resource):
     has_lost_a_provider = False  # to a set-up or a test that failed
 
     def __init__(
-        self, store: dist.Store, name: str, rank: int, ranks: tuple[int, ...], device: torch.device
+        self,
+        store: dist.Store,
+        name: str,
+        rank: int,
+        ranks: tuple[int, ...],
+        device: torch.device,
+        queue: CallQueue | None = None,
+        timeout: float = DEFAULT_TIMEOUT,
     ) -> None:
         refuse_during_capture(device, "set a group up")
         self.name, self.rank, self.ranks, self.device = name, rank, ranks, device
         self.size = len(ranks)
+        self.queue = queue or CallQueue()
         self.failure: CommError | None = None
         self.suspended = False
         self.is_pair = False
         self.in_use = False  # the caller may hold graphs or tensors that point into it
+        self.tallies: defaultdict[str, Tally] = defaultdict(Tally)
         self.watchdog = Watchdog(f"commkit watchdog of {name}")
         self._owner = os.getpid()
         self._failing = threading.Lock()
         self._resources: dict[object, Any] = {}  # each a Resource, of the kind that its key means
 
         try:
-            self.config = read_config()
+            self.config = read_config(timeout)
         except ConfigError as error:
             # The others must hear of it, or they would wait for us.
             log.error("%s", error)
@@ -68,10 +88,18 @@ class Group(Resource):
             with contextlib.suppress(CommError):
                 telling.exchange("set-up", {"error": str(error)})
             raise
-        self.bootstrap = Bootstrap(store, name, rank, ranks, self.config.timeout, self.fail)
+        self.stalls = Stalls(name, self.config.warn_after)
+        self.bootstrap = Bootstrap(
+            store, name, rank, ranks, self.config.timeout, self.fail, self.stalls
+        )
         settings = {"commkit version": __version__, "device type": device.type}
         member = dataclasses.asdict(describe_member(self.config.host_id, device))
-        posts = self.agree("set-up", settings | self.config.shared(), member)
+        self.queue.groups.append(self)
+        try:
+            posts = self.agree("set-up", settings | self.config.shared(), member)
+        except BaseException:
+            self.queue.groups.remove(self)
+            raise
         self.topology = Topology(tuple(map(Member.from_json, posts)))
         log.info("%s: %s", name, self.topology)
 
@@ -155,7 +183,9 @@ class Group(Resource):
         def make() -> Group:
             ranks = tuple(self.ranks[member] for member in members)
             name, rank = f"ranks {ranks} of {self.name}", members.index(self.rank)
-            child = Group(self.bootstrap.store, name, rank, ranks, self.device)
+            child = Group(
+                self.bootstrap.store, name, rank, ranks, self.device, timeout=self.config.timeout
+            )
             # What the user prefers for this group may not exist on a part of it.
             child.config = dataclasses.replace(
                 self.config, preferences={}, tuning_file=None, calibrate="off"
@@ -170,20 +200,51 @@ class Group(Resource):
 
         return self.resource(("subgroup", *members), make)
 
-    def fail(self, error: CommError) -> CommError:
-        """Ends the group's service. The first failure is the one that every later call raises."""
+    def fail(self, error: CommError, spoils_results: bool = False) -> CommError:
+        """Ends the group's service. The first failure is the one that every later call raises.
+
+        One that `spoils_results` has happened on the GPU, after its call has returned.
+        """
         with self._failing:
             if self.failure is None:
+                if isinstance(error, (Restarted, Interrupted)):
+                    log.info("%s", error)
+                else:
+                    self.report(error)
+                if spoils_results and not self.config.on_failure:
+                    must_be_heard(error)
                 self.failure = error
-                (log.info if isinstance(error, Restarted) else log.error)("%s", error)
-                if self.config.abort_on_timeout and isinstance(error, CommTimeoutError):
-                    logging.shutdown()
-                    os._exit(ABORT_STATUS)
             return self.failure
+
+    def report(self, error: CommError) -> CommError:
+        """Logs a failure, and ends the process if COMMKIT_ON_TIMEOUT says so."""
+        log.error("%s", error)
+        if self.config.on_failure == "abort":
+            end_process()
+        return error
+
+    def cancel(self, error: CommError) -> None:
+        """Ends the group's service at the program's own wish, and with it every wait for a peer."""
+        with self._failing:
+            self.failure = self.failure or error
+        self.bootstrap.cancel(error)
+        for resource in list(self._resources.values()):
+            resource.cancel(error)
+
+    def heard_failure(self) -> CommError | None:
+        """The failure, if any, for a caller that passes it on to the program."""
+        self.watchdog.look()
+        return self.failure and heard(self.failure)
+
+    def set_timeout(self, seconds: float) -> None:
+        self.config = dataclasses.replace(self.config, timeout=seconds)
+        self.bootstrap.timeout = self.config.timeout
+        for resource in self._resources.values():
+            resource.set_timeout(self.config.timeout)
 
     def require_healthy(self) -> None:
         if self.failure is not None:
-            raise self.failure.with_traceback(None)
+            raise heard(self.failure)
         if self.suspended:
             raise CommError("commkit is suspended: call commkit.resume() first")
 
@@ -196,6 +257,18 @@ class Group(Resource):
 
     def device_bytes(self) -> int:
         return sum(resource.device_bytes() for resource in self._resources.values())
+
+    def waits(self) -> list[tuple[int, float]]:
+        return [wait for resource in list(self._resources.values()) for wait in resource.waits()]
+
+    def replayed(self) -> int:
+        return sum(resource.replayed() for resource in list(self._resources.values()))
+
+    def check_peers(self) -> None:
+        if self.failure is None:
+            for resource in list(self._resources.values()):
+                resource.check_peers()
+            self.watchdog.look()
 
     def suspend(self) -> None:
         if not self.suspended:
@@ -228,11 +301,14 @@ class Group(Resource):
 
     def _stop(self) -> None:
         self.watchdog.stop()
+        if self in self.queue.groups:
+            self.queue.groups.remove(self)
         self.failure = self.failure or CommError(f"{self.name} was shut down")
 
     def abandon(self) -> None:
         if os.getpid() != self._owner:  # a forked child would wait for threads that it lacks
             return
+        self.watchdog.look()
         self.watchdog.stop()
         for resource in self._resources.values():
             resource.abandon()

@@ -8,6 +8,7 @@ import torch
 from commkit.core.config import Config
 from commkit.errors import CommError
 from commkit.group.bootstrap import Bootstrap
+from commkit.group.stalls import Stalls
 from commkit.group.topology import Topology
 from commkit.group.watchdog import Watchdog
 
@@ -23,12 +24,20 @@ class Owner(Protocol):
     topology: Topology
     bootstrap: Bootstrap
     watchdog: Watchdog
+    stalls: Stalls
     failure: CommError | None
     is_described: bool
+    is_pair: bool
 
     def resource(self, key: object, make: "Callable[[], R]") -> "R": ...
 
-    def fail(self, error: CommError) -> CommError: ...
+    def fail(self, error: CommError, spoils_results: bool = False) -> CommError: ...
+
+    def cancel(self, error: CommError) -> None: ...
+
+    def heard_failure(self) -> CommError | None: ...
+
+    def wait_for_device(self) -> None: ...
 
 
 class Resource:
@@ -37,11 +46,28 @@ class Resource:
     def device_bytes(self) -> int:
         return 0
 
+    def waits(self) -> list[tuple[int, float]]:
+        """Global ranks, each with seconds for which this rank has waited for it."""
+        return []
+
+    def replayed(self) -> int:
+        """The launches that ran from CUDA graphs."""
+        return 0
+
+    def check_peers(self) -> None:
+        """Fails the group if a peer has found a fault that this rank has not met."""
+
     def suspend(self) -> None:
         pass
 
     def resume(self) -> None:
         pass
+
+    def cancel(self, error: CommError) -> None:
+        """Ends any wait for a peer. Another thread than the waiting one calls it."""
+
+    def set_timeout(self, seconds: float) -> None:
+        """The group's deadline has changed."""
 
     def close(self) -> None:
         pass

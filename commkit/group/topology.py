@@ -29,6 +29,8 @@ class Member:
     clique: str = ""  # the NVLink domain, where it may span hosts
     host_name: str = ""  # for people; `host` decides
     p2p_off_by: str = ""  # the variable with which the user has turned NCCL's peer access off
+    nvls_is_off: bool = False  # as users set where multicast is broken,
+    mnnvl_is_off: bool = False  # or the fabric between hosts
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> "Member":
@@ -79,6 +81,14 @@ class Topology:
     def p2p_off_by(self) -> str:
         """Ranks on one GPU need no peer access."""
         return "" if self.link == "shared" else max(member.p2p_off_by for member in self.members)
+
+    @property
+    def multicast_off_by(self) -> str:
+        if any(member.nvls_is_off for member in self.members):
+            return "NCCL_NVLS_ENABLE=0"
+        if len(self.hosts) > 1 and any(member.mnnvl_is_off for member in self.members):
+            return "NCCL_MNNVL_ENABLE=0"
+        return ""
 
     @cached_property
     def link(self) -> str:
@@ -149,6 +159,8 @@ def describe_member(host_id: str, device: torch.device) -> Member:
         no_access_to=tuple(unreachable),
         host_name=host_name,
         p2p_off_by=_p2p_off_by(),
+        nvls_is_off=os.environ.get("NCCL_NVLS_ENABLE", "").strip() == "0",
+        mnnvl_is_off=os.environ.get("NCCL_MNNVL_ENABLE", "").strip() == "0",
         **_nvlink_facts(uuid),
     )
 

@@ -4,7 +4,9 @@ import ctypes
 from functools import cached_property
 
 from commkit.core import cuda, torch_private
+from commkit.core.caches import BoundedDict
 from commkit.core.call import FLOATS, Binder, Call, Runner
+from commkit.core.signature import origin_of
 from commkit.core.size_classes import size_class
 from commkit.group.group import Group
 from commkit.group.resource import Resource
@@ -63,6 +65,11 @@ def _binder(plan: Plan, group: Group, workspace: Workspace | None) -> Binder:
             loader.load(kernel, group)
         args = copy(template)
         blocks = plan.set_sizes(args, call)
+        origin = origin_of(call)
+        plan.set_origin(args, origin)
+        call_hash = args.call
+        if workspace is not None:
+            workspace.reporter.bound[call_hash] = origin
         fill = plan.spec.filler(Launch(call, kernel, args, group.rank, group.find(Heap)))
         pointer = ctypes.c_void_p(ctypes.addressof(args))
 
@@ -74,7 +81,7 @@ def _binder(plan: Plan, group: Group, workspace: Workspace | None) -> Binder:
             if workspace is not None:
                 if workspace.report.fault:
                     workspace.raise_fault()
-                args.launch_id = workspace.next_launch_id(stream)
+                args.launch_id = workspace.next_launch_id(stream, call_hash, origin)
             if blocks != grid.blocks:
                 config.gridDimX = grid.blocks = blocks
             parameters = ctypes.addressof(pointer)
@@ -92,7 +99,7 @@ class Launcher(Resource):
 
     def __init__(self, group: Group) -> None:
         self._group = group
-        self._binders: dict[object, Binder] = {}
+        self._binders: BoundedDict[object, Binder] = BoundedDict(4096)
 
     @cached_property
     def target(self) -> Target:
@@ -114,9 +121,9 @@ class Launcher(Resource):
 
     def binder(self, plan: Plan, workspace: Workspace | None = None) -> Binder:
         key = plan, workspace and workspace.view
-        if key not in self._binders:
-            self._binders[key] = _binder(plan, self._group, workspace)
-        return self._binders[key]
+        return self._binders.get(key) or self._binders.keep(
+            key, _binder(plan, self._group, workspace)
+        )
 
     def close(self) -> None:
         self._binders.clear()

@@ -2,6 +2,7 @@
 
 import ctypes
 import struct
+import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from ctypes import Structure
@@ -11,7 +12,7 @@ from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
-from commkit.core.call import FLOATS, NO_QUANTISER, NO_SOURCE, Call, KernelPart
+from commkit.core.call import FLOATS, NO_QUANTISER, NO_SOURCE, Call, KernelPart, Origin
 from commkit.core.catalog import CATALOG
 from commkit.core.config import Config
 from commkit.core.shapes import ceil_div
@@ -73,8 +74,8 @@ Filler = Callable[..., None]
 class Heaps(Protocol):
     """Finds tensors from `commkit.empty` on the other ranks."""
 
-    def locate(self, call: Call, *tensors: Tensor) -> tuple[int, list[list[int]]]:
-        """A hash of the call and of where the tensors lie, and each one's address on every rank."""
+    def locate(self, *tensors: Tensor) -> tuple[int, list[list[int]]]:
+        """A hash of where the tensors lie, and each one's address on every rank."""
 
 
 class Launch(NamedTuple):
@@ -89,7 +90,7 @@ class Launch(NamedTuple):
     def locate(self, *tensors: Tensor) -> list[list[int]]:
         """Each tensor's address on every rank. The kernel checks that all ranks mean the same."""
         assert self.heap
-        self.args.identity, addresses = self.heap.locate(self.call, *tensors)
+        self.args.identity, addresses = self.heap.locate(*tensors)
         return addresses
 
 
@@ -120,7 +121,6 @@ class KernelSpec(ABC):
 class Plan:
     """What all calls of a size class share."""
 
-    op: str
     spec: KernelSpec
     kernel: Kernel
     pool: Pool
@@ -136,7 +136,7 @@ class Plan:
     def arguments(self, view: WindowView) -> ctypes.Structure:
         """All that depends on neither the sizes nor the tensors."""
         args, pool = structure_of(self.kernel)(), self.pool
-        args.rank, args.op = view.rank, CATALOG[self.op].id
+        args.rank = view.rank
         args.controls, args.mailboxes = pool.controls, pool.mailboxes
         args.slot_bytes, args.tiles_per_epoch = pool.slot_bytes, self.tiles_per_epoch
         args.window[:] = view.addresses[view.rank :] + view.addresses[: view.rank]
@@ -149,6 +149,14 @@ class Plan:
         """Its fields, and its place in the arguments."""
         return struct.Struct(f"II{3 * self.kernel.shards}Q"), structure_of(self.kernel).rows.offset
 
+    @cached_property
+    def _salt(self) -> int:
+        """Tells kernels apart, so that one call on two algorithms is a mismatch too."""
+        return zlib.crc32(self.kernel.source.encode())
+
+    def set_origin(self, args: ctypes.Structure, origin: Origin) -> None:
+        args.op, args.call = CATALOG[origin.op].id, origin.kernel_hash(self._salt)
+
     def set_sizes(self, args: ctypes.Structure, call: Call) -> int:
         """Returns the blocks to launch."""
         kernel, most = self.kernel, self.most_blocks
@@ -158,7 +166,7 @@ class Plan:
         matrix.pack_into(args, offset, rows, columns, *ring_order(sizes, columns, args.rank))
         blocks = most if kernel.fixed_grid else blocks_for(rows, most) * kernel.tiling.cluster
         asked = call.own.early_signal
-        if self.hardware.signals_early if asked is None else asked:
+        if self.hardware.may_signal and (self.hardware.signals_early if asked is None else asked):
             is_small = blocks * kernel.tiling.threads <= self.hardware.sms * _EARLY_THREADS_PER_SM
             args.signals_early = kernel.tiling.one_row and is_small
         return blocks
@@ -202,7 +210,7 @@ def fit(largest: Call, spec: KernelSpec, kernel: Kernel, target: Target) -> Plan
         raise UnsupportedError("the workspace has too few channels for a cluster a row")
     tiling = replace(tiling, one_row=tiling.one_row and rows <= most)
     kernel = replace(kernel, tiling=tiling, ragged=largest.is_ragged, paced=target.paced)
-    return Plan(largest.op, spec, kernel, pool, most, target.hardware)
+    return Plan(spec, kernel, pool, most, target.hardware)
 
 
 def pipeline(call: Call, target: Target, *exchange: KernelPart) -> tuple[KernelPart, ...]:

@@ -24,11 +24,18 @@ class Hardware(NamedTuple):
     strict: bool = False  # launch no more blocks than SMs, for COMMKIT_MAX_SMS
     signals_early: bool = False  # for COMMKIT_PDL=early
     channels: int = 1 << 20  # that the workspace has for small tiles
+    may_signal: bool = True  # unless COMMKIT_PDL is off
 
     @classmethod
     def under(cls, config: Config, sms: int, capability: int) -> "Hardware":
         limit = config.max_sms
-        return cls(min(sms, limit or sms), capability, bool(limit), config.signals_early)
+        return cls(
+            min(sms, limit or sms),
+            capability,
+            strict=bool(limit),
+            signals_early=config.signals_early,
+            may_signal=config.pdl,
+        )
 
     def most_blocks(self, per_sm: int, channels: int) -> int:
         return min(channels, self.sms * (1 if self.strict else per_sm))

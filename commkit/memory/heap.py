@@ -2,12 +2,12 @@
 
 import weakref
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from commkit.core import cuda
-from commkit.core.call import Call
 from commkit.core.shapes import round_up
 from commkit.core.tensors import is_dense
 from commkit.group.group import Group, is_capturing
@@ -34,41 +34,66 @@ def _free(window: VmmWindow, device: torch.device) -> None:
         window.close()
 
 
+class _Claim:
+    """What a tensor and its views hold."""
+
+    def __init__(self, lease: _Lease) -> None:
+        self.lease = lease
+
+
+class _Block(NamedTuple):
+    window: VmmWindow
+    lease: _Lease
+    claims: weakref.WeakSet[_Claim]
+
+
 class Heap(Resource):
     def __init__(self, group: Group) -> None:
         self._group = group
-        self._windows: list[VmmWindow] = []
-        self._leases: list[_Lease] = []
-        self._used = 0  # of the last window
+        self._blocks: dict[int, _Block] = {}  # by a number that is the same on all ranks
+        self._last = -1
+        self._used = 0  # of the last block
         HEAPS.append(self)
 
+    @property
+    def _windows(self) -> list[VmmWindow]:
+        return [block.window for block in self._blocks.values()]
+
     def allocate(self, nbytes: int) -> torch.Tensor:
-        """Collective."""
-        if not self._windows or self._used + nbytes > self._windows[-1].nbytes:
-            self._windows.append(VmmWindow(self._group, nbytes))
-            self._leases.append(_Lease(self._windows[-1], self._group.device))
-            self._used = 0
-        address = self._windows[-1].addresses[self._group.rank] + self._used
+        """Collective. It first frees the windows in which no rank holds a tensor any more."""
+        group = self._group
+        claimed = [number for number, block in self._blocks.items() if block.claims]
+        kept = set().union(*group.bootstrap.exchange("the tensors that are alive", claimed))
+        self._blocks = {number: block for number, block in self._blocks.items() if number in kept}
+        block = self._blocks.get(self._last)
+        if block is None or self._used + nbytes > block.window.nbytes:
+            window = VmmWindow(group, nbytes)
+            block = _Block(window, _Lease(window, group.device), weakref.WeakSet())
+            self._last, self._used = self._last + 1, 0
+            self._blocks[self._last] = block
+        address = block.window.addresses[group.rank] + self._used
         self._used += round_up(nbytes, _ALIGNMENT)
-        return cuda.as_tensor(address, nbytes, self._group.device, self._leases[-1])
+        claim = _Claim(block.lease)
+        block.claims.add(claim)
+        return cuda.as_tensor(address, nbytes, group.device, claim)
 
     def place_of(self, address: int) -> tuple[int, int] | None:
-        """The window and offset of one of our addresses."""
-        for index, window in enumerate(self._windows):
-            offset = address - window.addresses[self._group.rank]
-            if 0 <= offset < window.nbytes:
-                return index, offset
+        """The block and offset of one of our addresses."""
+        for number, block in self._blocks.items():
+            offset = address - block.window.addresses[self._group.rank]
+            if 0 <= offset < block.window.nbytes:
+                return number, offset
         return None
 
-    def locate(self, call: Call, *tensors: Tensor) -> tuple[int, list[list[int]]]:
-        """A hash of the call and of where the tensors lie, and each one's address on every rank."""
+    def locate(self, *tensors: Tensor) -> tuple[int, list[list[int]]]:
+        """A hash of where the tensors lie, and each one's address on every rank."""
         places = [place for x in tensors if (place := self.place_of(x.data_ptr()))]
         assert len(places) == len(tensors)
-        kind = *f"{call.op} {call.dtype}".encode(), call.numel, call.counts, call.widths
         addresses = [
-            [start + offset for start in self._windows[index].addresses] for index, offset in places
+            [start + offset for start in self._blocks[number].window.addresses]
+            for number, offset in places
         ]
-        return hash((*places, *kind)), addresses
+        return hash(tuple(places)), addresses
 
     def device_bytes(self) -> int:
         return sum(window.device_bytes() for window in self._windows)
@@ -87,8 +112,7 @@ class Heap(Resource):
 
     def close(self) -> None:
         HEAPS.remove(self)
-        self._windows.clear()
-        self._leases.clear()
+        self._blocks.clear()
 
 
 def heap_holding(tensors: Sequence[Tensor | None]) -> Heap | None:

@@ -14,6 +14,7 @@ HEADER_BYTES = 128
 _SLOT_BYTES = (40 << 10, 160 << 10, 640 << 10, 32 << 10)
 # Of 120 MB, these give 132 SMs three small channels each, a middle one, and three for staging.
 _SHARES = (32, 42, 20, 26)
+POOLS = len(_SHARES)
 _PAGE = 4096
 _MOST_MERGED = 8  # so that the chunks of 16 blocks stay in the cache
 
@@ -49,9 +50,14 @@ class Layout:
         return next((pool for pool in self.pools if tile_bytes <= pool.slot_bytes), None)
 
 
+def calls_offset(ranks: int) -> int:
+    """Where a channel's counters end and the hashes of its calls begin; csrc/core/control.cuh."""
+    return 8 + 16 * ranks
+
+
 @cache
 def lay_out(nbytes: int, ranks: int) -> Layout:
-    control_bytes = round_up(8 + 16 * ranks, 128)
+    control_bytes = round_up(calls_offset(ranks) + 8 * ranks, 128)
     unit = (nbytes - HEADER_BYTES - _PAGE) // sum(_SHARES)
     channels = [
         share * unit // (2 * slot + control_bytes)

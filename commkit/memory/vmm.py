@@ -5,11 +5,16 @@ Every step ends in a vote and leaves its undoing on a stack, so ranks fail toget
 
 import ctypes
 import os
+from collections.abc import Callable
+from concurrent.futures import wait
 from contextlib import ExitStack
-from typing import TYPE_CHECKING
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 from commkit.core import cuda
 from commkit.core.shapes import round_up
+from commkit.errors import UnsupportedError
+from commkit.group.bootstrap import on_a_thread
 from commkit.group.group import Group
 from commkit.memory.descriptors import share_descriptors
 from commkit.memory.window import Window
@@ -18,6 +23,7 @@ if TYPE_CHECKING:
     from cuda.bindings.driver import CUmemLocation
 
 _FABRIC_HANDLE_BYTES = 64
+_MULTICAST_SECONDS = 30.0  # for each step of binding, which takes milliseconds
 
 
 class VmmWindow(Window):
@@ -119,7 +125,7 @@ class VmmWindow(Window):
         bootstrap = self._group.bootstrap
         with ExitStack() as descriptors:
 
-            def export() -> str | int | None:
+            def export() -> Any:
                 if ours is None:
                     return None
                 shared = cuda.call("cuMemExportToShareableHandle", ours, self._handle_type, 0)
@@ -132,7 +138,7 @@ class VmmWindow(Window):
             if self._fabric:
                 offers = [o and bytes.fromhex(o) for o in bootstrap.exchange("handles", exported)]
             else:
-                received = share_descriptors(self._group, exported, descriptors)  # type: ignore[arg-type]
+                received = share_descriptors(self._group, exported, descriptors)
                 offers = [None if descriptor < 0 else descriptor for descriptor in received]
 
             def handle_of(rank: int, offer: object) -> object:
@@ -145,8 +151,26 @@ class VmmWindow(Window):
                 "importing the peers' handles", lambda: [handle_of(*o) for o in enumerate(offers)]
             )
 
+    def _with_a_deadline(self, topic: str, step: Callable[[], object]) -> object:
+        """A broken fabric can keep the driver from returning."""
+
+        def in_context() -> object:
+            with cuda.context(self._group.device):
+                return step()
+
+        outcome = on_a_thread(topic, in_context)
+        if not wait([outcome], _MULTICAST_SECONDS).done:
+            raise UnsupportedError(
+                f"the driver gave no answer within {_MULTICAST_SECONDS:g} s. The fabric may be "
+                "broken; NCCL_NVLS_ENABLE=0 keeps commkit off it"
+            )
+        return outcome.result()
+
     def _bind(self, address: int, memory: object, undo: ExitStack) -> None:
-        group, vote = self._group, self._group.bootstrap.vote
+        group = self._group
+
+        def vote(topic: str, step: Callable[[], object]) -> object:
+            return group.bootstrap.vote(topic, partial(self._with_a_deadline, topic, step))
 
         def create() -> object:
             properties = self._driver.CUmulticastObjectProp()

@@ -137,6 +137,9 @@ class AllGatherIntoTensor(AllGather):
     input_name = "input"
     output_names = ("output",)
 
+    def first_tensor(self, inputs: Inputs, outs: Inputs) -> Tensor:
+        return outs[0] if outs[0] is not None else inputs[0]  # a compiled graph gives no output
+
 
 ALL_GATHER = AllGather("all_gather")
 ALL_GATHER_INTO_TENSOR = AllGatherIntoTensor("all_gather_into_tensor")

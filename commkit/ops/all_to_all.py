@@ -97,6 +97,9 @@ class AllToAll(Op[SplitOptions]):
     def traffic(self, call: Call) -> Traffic:
         return Traffic(1, call.nbytes * (call.ranks - 1) / call.ranks)
 
+    def first_tensor(self, inputs: Inputs, outs: Inputs) -> Tensor:
+        return outs[0] if outs[0] is not None else inputs[0]  # a compiled graph gives no output
+
     def compositions(self, call: Call) -> list[Composition]:
         return [_in_chunks(call) if call.has_splits else _by_one_gather(call)]
 

@@ -31,8 +31,8 @@ def merge_attention(
 
     Args:
         output: [T, heads, D] floats, this rank's attention over its own keys.
-        lse: fp32 [T, heads], its log-sum-exp in natural logarithms. A rank whose `lse` is -inf has
-            no keys there, and is left out.
+        lse: fp32 [T, heads], its log-sum-exp in natural logarithms. A rank whose `lse` is -inf, or
+            +inf as FlashAttention 2 marks it, has no keys there, and is left out.
         scatter_heads: gives rank r only the r-th of W equal parts of the heads.
 
     The results are like these two. `group` and `backend` are as in `all_reduce`.
@@ -100,7 +100,8 @@ class MergeAttention(Op[MergeOptions]):
 
 def _merge_in_torch(outputs: Tensor, lses: Tensor, output: Tensor, lse: Tensor) -> None:
     """The first two are stacked by rank."""
-    largest, absent = lses.amax(0), lses == -math.inf
+    absent = lses.isinf()
+    largest = lses.masked_fill(absent, -math.inf).amax(0)
     weights = (lses - largest).double().exp().float().masked_fill(absent, 0)
     wide = outputs.to(torch.promote_types(outputs.dtype, torch.float32))
     terms = weights[..., None] * wide.masked_fill(absent[..., None], 0)

@@ -135,6 +135,10 @@ class MoeDispatch(Op[DispatchOptions]):
         part = gather_of_rows(widths, (call.rows,) * call.ranks)
         return [Composition([part], partial(_by_a_gather, call), passes=40)]
 
+    def first_tensor(self, inputs: Inputs, outs: Inputs) -> Tensor:
+        _, _, _, x = inputs
+        return x
+
     def direct_operands(self, inputs: Inputs, outs: Inputs, options: DispatchOptions) -> Inputs:
         """Peers write every field of the result."""
         _, weights, scale, _ = inputs

@@ -82,6 +82,7 @@ def all_to_all_single(
 def merge_attention(
     outputs: Sequence[Tensor], lses: Sequence[Tensor], *, scatter_heads: bool = False
 ) -> list[tuple[Tensor, Tensor]]:
+    lses = [torch.where(lse.isposinf(), -torch.inf, lse) for lse in lses]
     largest, dtype = functools.reduce(torch.maximum, lses), outputs[0].dtype
     weighted = torch.zeros_like(outputs[0], dtype=dtype if dtype.itemsize == 8 else torch.float32)
     total = torch.zeros_like(largest)

@@ -23,7 +23,9 @@ from commkit.kernels import loader
 from commkit.selection import registry, tuning
 from commkit.selection.availability import Availability
 from commkit.selection.choice import Option
+from commkit.selection.measuring import Rounds, fair_times, is_busy
 from commkit.selection.ranking import Ranking
+from commkit.selection.tuning import Timings
 from commkit.version import __version__
 
 # What takes most of an engine's time. The other ops follow the model.
@@ -31,7 +33,7 @@ _OPS = "all_reduce", "fused_all_reduce", "token_all_gather", "token_reduce_scatt
 _HIDDEN = 7168
 _TOKENS = 1, 512, 64, 8, 2048  # both ends first, in case time runs out
 _MOST_BYTES = {True: 256 << 20, False: 64 << 20}  # of all ranks' inputs, on a GPU and on the CPU
-_SECONDS = 5.0
+_SECONDS = 15.0  # a whole table takes about five, and is then kept
 _LOOKS, _ROUNDS, _ROUND_US, _MOST_CALLS = 2, 5, 3000, 16
 _HOPELESS = 4  # a costly route that is so many times slower than the best gets only the first looks
 _LEAST_HOLD_US, _MOST_HOLD_US, _CYCLES_PER_US = 100, 1000, 2000  # for which the GPU waits, a call
@@ -51,7 +53,13 @@ def cache_path(group: Group) -> Path:
     gpus = sorted((member.uuid, member.sms) for member in group.topology.members)
     software = __version__, torch.__version__, sorted(registry.labels())
     settings = group.config.shared() | {"COMMKIT_CALIBRATE": None}
-    facts = str(group.topology), gpus, group.topology.p2p_off_by, software, settings
+    facts = (
+        str(group.topology),
+        gpus,
+        group.topology.p2p_off_by + group.topology.multicast_off_by,
+        software,
+        settings,
+    )
     key = hashlib.sha256(repr(facts).encode()).hexdigest()[:16]
     return group.config.cache_dir / f"calibration-{key}.json"
 
@@ -86,34 +94,45 @@ class Calibration:
         ranking: Ranking,
         bind: Callable[[Call, str], Runner],
     ) -> None:
-        self._group, self._availability, self._ranking, self._bind = (
-            group,
-            availability,
-            ranking,
-            bind,
-        )
+        self._group = group
+        self._availability = availability
+        self._ranking = ranking
+        self._bind = bind
         self._rows: tuning.Rows = []
-        self._seconds, self._is_worth_keeping = 0.0, True
+        self._seconds = 0.0
+        self._is_finished = self._is_worth_keeping = True
         self._hold_us: dict[Run, float] = {}  # of this rank alone
 
-    def measure_all(self) -> tuning.Rows:
+    def measure_all(self) -> Timings:
         """Collective. The calls are commkit's own, so they do not put the group in use."""
         group, was_in_use = self._group, self._group.in_use
         group.in_use = True
         try:
             with torch_private.without_callers_modes(), group.bootstrap.whole("calibration"):
-                for case, contenders in self._plan():
-                    if self._seconds < _SECONDS:
-                        self._measure(case, contenders)
+                self._measure_plan()
         finally:
             group.in_use = was_in_use
         log.info("%s timed %d routes in %.1f s", group.name, len(self._rows), self._seconds)
-        if self._rows and self._is_worth_keeping:
+        if self._rows and self._is_finished and self._is_worth_keeping:
             try:
                 tuning.write_tables(cache_path(group), {str(group.topology): self._rows})
             except OSError as error:
                 log.info("the next start will calibrate again: %s", error)
-        return self._rows
+        return Timings.of(self._rows, self._is_finished)
+
+    def _measure_plan(self) -> None:
+        plan = self._plan()
+        was_busy = is_busy(self._group)
+        for case, contenders in () if was_busy else plan:
+            if self._seconds < _SECONDS:
+                self._measure(case, contenders)
+            else:
+                self._is_finished = False
+        if was_busy or is_busy(self._group):
+            log.warning(
+                "%s follows the model, since its host is too busy to measure", self._group.name
+            )
+            self._rows.clear()
 
     def _plan(self) -> list[tuple[Case, list[Option]]]:
         """What to time, with its providers set up and its kernels compiled side by side."""
@@ -135,33 +154,35 @@ class Calibration:
             problem = group.bootstrap.vote("calibration", partial(self._problem, case))
         except UnsupportedError as error:
             log.warning("%s leaves %s of %s out: %s", group.name, case.op, case.shape, error)
-            self._is_worth_keeping = False
+            self._is_finished = False
             return
         runs: dict[str, Run] = {
             option.label: partial(problem.run, group.rank, group, option.label)
             for option in contenders
             if self._is_right(problem, option)
         }
-        times = self._fastest(runs, dict.fromkeys(runs, 1), _LOOKS)
-        limit = max(_HOPELESS * min(times.values(), default=0.0), _ROUND_US)
+        rounds = self._rounds(runs, dict.fromkeys(runs, 1), _LOOKS)
+        limit = max(
+            _HOPELESS * min((each.best for each in rounds.values()), default=0.0), _ROUND_US
+        )
+        modelled = self._ranking.modelled(problem.call).label
         calls = {
-            label: max(1, min(_MOST_CALLS, int(_ROUND_US / max(us, 1))))
-            for label, us in times.items()
-            if us < limit
+            label: max(1, min(_MOST_CALLS, int(_ROUND_US / max(each.best, 1))))
+            for label, each in rounds.items()
+            if each.best < limit or label == modelled
         }
-        times |= self._fastest(runs, calls, _ROUNDS)
+        rounds |= self._rounds(runs, calls, _ROUNDS)
+        times = fair_times(rounds, modelled)
         row = {"op": case.op, "bytes": problem.call.nbytes}
         self._rows += [row | {"backend": label, "us": round(us, 3)} for label, us in times.items()]
         self._seconds += self._slowest([time.monotonic() - start])[0]
         self._hold_us.clear()  # its keys keep the problem's tensors
 
-    def _fastest(
-        self, runs: dict[str, Run], calls: dict[str, int], rounds: int
-    ) -> dict[str, float]:
-        """Each one's best round, since a busy host only ever adds time."""
-        own = [self._time(runs[label], n) for _ in range(rounds) for label, n in calls.items()]
+    def _rounds(self, runs: dict[str, Run], calls: dict[str, int], count: int) -> dict[str, Rounds]:
+        own = [self._time(runs[label], n) for _ in range(count) for label, n in calls.items()]
         samples = self._slowest(own)
-        return {label: min(samples[i :: len(calls)]) for i, label in enumerate(calls)}
+        by_label = {label: samples[place :: len(calls)] for place, label in enumerate(calls)}
+        return {label: Rounds(min(us), max(us)) for label, us in by_label.items()}
 
     def _problem(self, case: Case) -> Problem:
         group = self._group

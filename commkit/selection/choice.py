@@ -87,7 +87,9 @@ def weigh(
     )
 
 
-def why_left_out(provider: CommBackend, option: Option, group: Group) -> str | None:
+def why_left_out(
+    provider: CommBackend, option: Option, group: Group, is_proven: bool
+) -> str | None:
     """Why automatic selection passes over the option, if it does."""
     is_built_in = isinstance(provider, BuiltIn)
     policy = (
@@ -96,7 +98,7 @@ def why_left_out(provider: CommBackend, option: Option, group: Group) -> str | N
     if policy.admission is Admission.WHEN_NAMED:
         return str(policy)
     if policy.admission is Admission.ONCE_MEASURED:
-        return None if option.measured else str(policy)
+        return None if is_proven else str(policy)
     # One of ours that refuses the class may still take a smaller call in it.
     if option.us is None and not (is_built_in and option.refusal):
         return Admission.WHEN_NAMED.value

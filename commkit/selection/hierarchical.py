@@ -35,7 +35,8 @@ def _step(op: str, call: Call, subgroup: Group, sizes: Sequence[int]) -> Runner:
     """On flat tensors, of which the subgroup's ranks own so many elements."""
     unit = 1 if call.is_ragged else call.pack
     counts = tuple(size // unit for size in sizes)
-    return router_of(subgroup).bind(Call(op, call.dtype, subgroup.size, sum(counts), unit, counts))
+    step = Call(op, call.dtype, subgroup.size, sum(counts), unit, counts, origin=call.origin)
+    return router_of(subgroup).bind(step)
 
 
 def _all_reduce(call: Call, group: Group) -> Runner:
@@ -43,7 +44,9 @@ def _all_reduce(call: Call, group: Group) -> Runner:
     sizes = [count * unit for count in split_evenly(call.numel // unit, inside.size)]
     scatter, gather = (_step(op, call, inside, sizes) for op in (_SCATTER, _GATHER))
     ours = sizes[inside.rank]
-    reduce = router_of(across).bind(Call(call.op, call.dtype, across.size, ours // unit, unit))
+    reduce = router_of(across).bind(
+        Call(call.op, call.dtype, across.size, ours // unit, unit, origin=call.origin)
+    )
 
     def run(x: Tensor, out: Tensor) -> None:
         shard = x.new_empty(ours)
@@ -85,6 +88,7 @@ class _Shards:
 
 class HierarchicalBackend(BuiltIn):
     name = "hierarchical"
+    checks_calls = True  # in its steps inside each host
     natives = {
         "all_reduce": _all_reduce,
         _GATHER: lambda call, group: _Shards(call, group).gather,

@@ -2,9 +2,11 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from functools import cached_property
 
 from commkit.backends.base import CommBackend
 from commkit.backends.built_in import BuiltIn
+from commkit.core.caches import BoundedDict
 from commkit.core.call import Call
 from commkit.core.size_classes import size_class
 from commkit.errors import UnsupportedError
@@ -15,6 +17,7 @@ from commkit.selection.recipes import Recipe
 from commkit.selection.registry import Named
 from commkit.selection.tuning import Timings
 
+CLEAR_WIN = 1.05  # timings of one route differ by a few percent
 _FALLBACKS = ("local", "nccl", "gloo")
 
 
@@ -35,7 +38,7 @@ class Ranking:
     ) -> None:
         self._group, self._providers, self._unavailable = group, providers, unavailable
         self.timings = timings
-        self._by_class: dict[tuple[Call, Named | None], list[Option]] = {}
+        self._by_class: BoundedDict[tuple[Call, Named | None], list[Option]] = BoundedDict(2048)
 
     def options(self, call: Call, name: str, algorithm: str | None = None) -> list[Option]:
         """Each way in which one provider might serve the call, with its time or its refusal."""
@@ -51,9 +54,7 @@ class Ranking:
     def of_class(self, call: Call, named: Named | None = None) -> list[Option]:
         """The routes for the call's size class, best first."""
         key = size_class(call), named
-        if key not in self._by_class:
-            self._by_class[key] = self._order(*key)
-        return self._by_class[key]
+        return self._by_class.get(key) or self._by_class.keep(key, self._order(*key))
 
     def choose(self, call: Call, named: Named | None = None) -> tuple[Option, Recipe]:
         """The first route of its class that takes this very call."""
@@ -108,9 +109,37 @@ class Ranking:
             for option in self.options(largest, name)
             if not self._why_left_out(option)
         ]
-        return preferred + _in_order(rest, variable if is_closed else None)
+        rest = _in_order(rest, variable if is_closed else None)
+        return preferred + self._unless_unclear(largest, rest)
+
+    def modelled(self, call: Call) -> Option:
+        """The route that the call would take if nothing had been measured."""
+        return self._by_the_model.choose(call)[0]
+
+    @cached_property
+    def _by_the_model(self) -> "Ranking":
+        return Ranking(self._group, self._providers, self._unavailable, Timings())
+
+    def _unless_unclear(self, largest: Call, options: list[Option]) -> list[Option]:
+        """Puts the model's choice first again, unless a measured route beats it clearly."""
+        if not options or not options[0].measured:
+            return options
+        label = self._by_the_model.of_class(largest)[0].label
+        for option in options:
+            if option.label == label and option.measured and option.us and options[0].us:
+                is_clear = options[0].us * CLEAR_WIN < option.us
+                return options if is_clear else [option, *[o for o in options if o is not option]]
+        return options
 
     def _why_left_out(self, option: Option) -> str | None:
         if self._unavailable[option.backend]:  # it is listed for the sake of its reason
             return None
-        return choice.why_left_out(self._providers[option.backend], option, self._group)
+        is_proven = option.measured or option.backend in self._proven
+        return choice.why_left_out(self._providers[option.backend], option, self._group, is_proven)
+
+    @cached_property
+    def _proven(self) -> set[str]:
+        """The providers that may serve the ops that were not measured, having won one that was."""
+        winners = self.timings.winners(CLEAR_WIN)
+        ours = {name: each for name, each in self._providers.items() if isinstance(each, BuiltIn)}
+        return {name for name in winners if name in ours and ours[name].could_win(self._group)}

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from commkit.backends.base import CommBackend
-from commkit.core.call import Call, Runner
+from commkit.core.call import Call, Origin, Runner
 from commkit.core.op import OPS, Composition
 from commkit.core.shapes import Shape
 from commkit.group.group import Group
@@ -42,10 +42,12 @@ class Recipe(NamedTuple):
         own = self.composition.passes if self.composition else 0
         return own + sum(part.passes for part in self.parts)
 
-    def bind(self, native: Callable[[Call], Runner], group: Group) -> Runner:
+    def bind(
+        self, native: Callable[[Call], Runner], group: Group, origin: Origin | None = None
+    ) -> Runner:
         if not self.composition:
-            return native(self.call)
-        runners = [part.bind(native, group) for part in self.parts]
+            return native(self.call._replace(origin=origin) if origin else self.call)
+        runners = [part.bind(native, group, origin or self.call.origin) for part in self.parts]
         return self.composition.build(GroupSite(group), *runners)
 
 

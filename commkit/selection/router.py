@@ -7,10 +7,13 @@ import torch
 
 from commkit.backends.base import BackendLike
 from commkit.backends.built_in import BuiltIn
+from commkit.backends.self_test import known_call
 from commkit.cases.problem import EXAMPLES, Problem
-from commkit.core.call import Binder, Call, Runner
+from commkit.core.caches import BoundedDict
+from commkit.core.call import PACKET_BYTES, Binder, Call, Runner
+from commkit.core.signature import origin_of
 from commkit.core.size_classes import class_key, largest_of_kind, size_classes_up_to
-from commkit.errors import ConfigError
+from commkit.errors import ConfigError, UnsupportedError
 from commkit.group.group import Group, is_capturing
 from commkit.group.resource import Resource
 from commkit.kernels import loader
@@ -38,9 +41,9 @@ class Router(Resource):
 
     def __init__(self, group: Group) -> None:
         self._group = group
-        self._binders: dict[Hashable, Binder | None] = {}  # of automatic routes, by size class
+        self._binders: BoundedDict[Hashable, Binder | None] = BoundedDict(4096)  # by size class
         self._limits: tuple[int, int] | None = None
-        self._prepared: set[Call] = set()
+        self._prepared: BoundedDict[Call, None] = BoundedDict(4096)  # kinds
         if group.is_pair:
             self.expect_any_size()
         self.availability = Availability(group, on_change=lambda: self._rank(self.ranking.timings))
@@ -77,6 +80,9 @@ class Router(Resource):
         self.ranking = Ranking(self._group, known.providers, known.unavailable, timings)
         self._binders.clear()
 
+    def set_timeout(self, seconds: float) -> None:
+        self._binders.clear()  # their kernels' arguments hold the old one
+
     def choose(self, call: Call, backend: BackendLike = None) -> Option:
         return self._choose(call, backend)[0]
 
@@ -93,8 +99,7 @@ class Router(Resource):
     def _bind_anew(self, call: Call, backend: BackendLike) -> Runner:
         group = self._group
         if not call.numel:
-            self._choose(call, backend)
-            return _nothing
+            return self._bind_empty(call, backend)
         if self._must_calibrate and backend is None:
             self._calibrate()
         # A capture can compile nothing, so the next eager call of the class prepares its kind.
@@ -111,8 +116,35 @@ class Router(Resource):
             and isinstance(provider, BuiltIn)
             and not (recipe.composition or prepares_later)
         ):
-            self._binders[class_key(call)] = provider.binder(call, chosen.algorithm, group)
+            self._binders.keep(class_key(call), provider.binder(call, chosen.algorithm, group))
         return runner
+
+    def _bind_empty(self, call: Call, backend: BackendLike) -> Runner:
+        """A call without elements still meets its peers, lest their call be taken for its next.
+
+        A small one stands in for it, whose kernel the set-up has loaded.
+        """
+        group = self._group
+        self._choose(call, backend)
+        small = (
+            Call("broadcast", torch.uint8, 2, 1, PACKET_BYTES)
+            if group.is_pair
+            else known_call(group.size)
+        )
+        try:
+            provider = self.availability.providers[self.choose(small, backend).backend]
+        except UnsupportedError:  # the provider that was named takes only some ops
+            return _nothing
+        if not (isinstance(provider, BuiltIn) and provider.checks_calls):
+            return _nothing
+        meet = self.bind(small._replace(origin=origin_of(call)), backend)
+        shape = small.rows, small.columns
+
+        def run(*operands: object) -> None:
+            scratch = torch.empty(shape, dtype=small.dtype, device=group.device)
+            meet(scratch, scratch)
+
+        return run
 
     def expect(self, rows: int, elements: int) -> None:
         """From now on, the first call of a kind prepares all its sizes up to these a rank."""
@@ -131,7 +163,8 @@ class Router(Resource):
         new = [kind for kind in kinds if kind not in self._prepared]
         if new:
             self.prepare(new)
-            self._prepared.update(new)
+            for kind in new:
+                self._prepared.keep(kind, None)
 
     def prepare(self, calls: Iterable[Call]) -> None:
         """Sets up and loads all that these calls need, and all like them with fewer rows."""
@@ -164,7 +197,7 @@ class Router(Resource):
         if not is_capturing(self._group.device):
             self._admit_latecomers()
             run = calibration.Calibration(self._group, self.availability, self.ranking, self.bind)
-            self._rank(Timings.of(run.measure_all()))
+            self._rank(run.measure_all())
 
     def _settle(self, call: Call, backend: BackendLike) -> tuple[Option, Recipe]:
         """The route, once its provider is set up. A third party that nobody named is tested."""

@@ -26,14 +26,29 @@ Tables = dict[str, Rows]  # by topology
 @dataclass(frozen=True)
 class Timings:
     curves: dict[tuple[str, str], list[tuple[int, float]]] = field(default_factory=dict)
+    is_finished: bool = True  # or else it says nothing beyond its sizes
 
     @classmethod
-    def of(cls, rows: Rows) -> "Timings":
+    def of(cls, rows: Rows, is_finished: bool = True) -> "Timings":
         curves: dict[tuple[str, str], list[tuple[int, float]]] = {}
         for row in rows:
             key = as_typed(row["op"]), as_typed(row["backend"])
             curves.setdefault(key, []).append((row["bytes"], float(row["us"])))
-        return cls({key: sorted(curve) for key, curve in curves.items()})
+        return cls({key: sorted(curve) for key, curve in curves.items()}, is_finished)
+
+    def winners(self, margin: float) -> set[str]:
+        """The providers that, at some op and size, are `margin` times as fast as every other."""
+        cells: dict[tuple[str, int], dict[str, float]] = {}
+        for (op, label), curve in self.curves.items():
+            for nbytes, us in curve:
+                times, provider = cells.setdefault((op, nbytes), {}), label.partition(":")[0]
+                times[provider] = min(us, times.get(provider, us))
+        found = set()
+        for times in cells.values():
+            first, *others = sorted(times, key=times.__getitem__)
+            if others and times[first] * margin < times[others[0]]:
+                found.add(first)
+        return found
 
     @property
     def digest(self) -> str:
@@ -42,14 +57,15 @@ class Timings:
 
     def lookup_us(self, call: Call, backend: str) -> float | None:
         """Linear between the measured sizes, flat below them, proportional above."""
-        if not (curve := self.curves.get((call.op, backend))):
+        curve = self.curves.get((call.op, backend))
+        if not curve:
             return None
         above = bisect.bisect_left(curve, (call.nbytes, 0.0))
         if above == 0:
             return curve[0][1]
         low_bytes, low_us = curve[above - 1]
         if above == len(curve):
-            return low_us * call.nbytes / low_bytes
+            return low_us * call.nbytes / low_bytes if self.is_finished else None
         high_bytes, high_us = curve[above]
         return low_us + (high_us - low_us) * (call.nbytes - low_bytes) / (high_bytes - low_bytes)
 

@@ -21,12 +21,24 @@
 
 namespace commkit {
 
+constexpr int kMostRanks = 72;
 constexpr int kMaskWords = 3;  // one bit a rank
 
-// Why a group stopped. It lies in host memory, and `fault` is written last.
+// It lies in host memory; commkit/memory/reports.py mirrors it.
 struct Report {
+  // Why the group stopped. `fault` is written last.
   u32 fault, op, sequence;
   u32 missing[kMaskWords];
+  u32 call;
+  u32 called[2][kMostRanks];
+
+  u32 cancelled;  // the one word that the host writes
+
+  // The last long wait.
+  u32 stalled_op, stalled_call;
+  u32 late[kMaskWords];
+  u64 stall;  // its launch's sequence number, above its length in ticks of 2^20 ns
+  u64 waited_ns[kMostRanks];
 };
 
 // Tables are in ring order: entry j belongs to rank (rank + j) % kRanks, so entry 0 is our own.
@@ -34,6 +46,7 @@ struct Team {
   u32 rank;
   u32 launch_id;  // eager launches count in even numbers, and captured ones in odd
   u32 op;
+  u32 call;  // a hash of the call and the kernel, whose lowest bit is 0
   u32 timeout_ticks;
   u32 signals_early;  // the next grid may start before our last store
   u32 controls, mailboxes;  // where this launch's channels lie in a window

@@ -5,6 +5,9 @@
 // it enters, which guarantees that it has reset its mailboxes of all earlier epochs. The slot of
 // epoch e may so be written once every rank has entered e - 1. Those announcements were sent an
 // epoch ago, so the check normally costs no trip.
+//
+// With each epoch a rank also announces the hash of its call. Nothing that was received counts
+// until every rank's hash has come and equals ours, which is polled for beside the data.
 #pragma once
 #include "core/fault.cuh"
 #include "core/numbers.cuh"
@@ -19,13 +22,6 @@ constexpr u32 kOwnerTag = kEpoch - 1;
 DEVICE u32 around_ring(u32 from, u32 places) {
   return from + places < kRanks ? from + places : from + places - kRanks;
 }
-
-struct alignas(128) Control {
-  u32 state;
-  u32 entered[kRanks];  // written by each rank
-  u32 arrived[kRanks];
-  u64 order_hash[kRanks];
-};
 
 class Channel {
   static constexpr u32 kBoxBytes = kThreads * sizeof(Packet);
@@ -43,6 +39,7 @@ class Channel {
   u32 fault = kNone;  // a thread with a fault sends nothing and receives poison
   u32 to_reset = 0;  // a bit for each mailbox that is reset at the kernel's end
   u32 turn = 0;      // if kPaced and not 0, the one peer that sends now go to
+  bool has_listened = false;  // to the peers' calls, which a rank that only sends does not
 
   DEVICE explicit Channel(const Team& team) : team(team) {}
 
@@ -69,6 +66,25 @@ class Channel {
   }
 
   DEVICE bool has_begun_epoch() const { return tiles_ == 1; }
+
+  // What a rank announces in this epoch if its call is ours. The lap bit changes every two epochs.
+  DEVICE u32 own_call() const { return team.call | (epoch_ + kEpoch) / (2 * kEpoch) % 2; }
+
+  // What `rank` has announced for this epoch, or for the one two before.
+  DEVICE u32 call_of(u32 rank, bool when) const { return load_relaxed(called(0) + rank, when); }
+
+  // The same for a warp, whose threads share the ranks out. Thread i has rank_at(1 + i)'s.
+  DEVICE u32 calls_of_peers(bool when) const {
+    const auto peer = [&](u32 first) {
+      return rank_at(1 + lesser<u32>(first + thread_index() % kWarp, kRanks - 2));
+    };
+    u32 call = call_of(peer(0), when);
+    UNROLL for (u32 first = kWarp; first + 1 < kRanks; first += kWarp) {
+      const u32 next = call_of(peer(first), when);
+      call = call == own_call() ? next : call;
+    }
+    return call;
+  }
 
   // The staging pool has no sentinels. Each channel has a part for each rank, whatever the kernel.
   DEVICE Packet* stage(u32 j, u32 part, u32 box) const {
@@ -113,14 +129,14 @@ class Channel {
   DEVICE void close() {
     if (tiles_ == 0) return;
     extend_order_hash();
+    if (RARELY(!has_listened && block_index() == 0)) compare_calls_without_waiting();
     store_relaxed(&control()->state, epoch_, thread_index() == 0 && !fault);
-    if (RARELY(fault)) report_fault(team, fault, control()->entered, epoch_);
+    if (RARELY(fault)) report_fault(team, fault, epoch_);
   }
 
  private:
-  DEVICE Control* control(u32 j = 0) const {
-    return reinterpret_cast<Control*>(team.window[j] + team.controls) + block_index();
-  }
+  DEVICE Control* control(u32 j = 0) const { return control_of(team, j); }
+  DEVICE u32* called(u32 j) const { return control(j)->called[epoch_ / kEpoch % 2]; }
 
   // Each warp opens the channel for itself: one round trip to the cache, one vote, no barrier.
   // The first thread also claims it, and the tag tells its claim from another launch's.
@@ -137,7 +153,8 @@ class Channel {
     const u32 foreign = leads ? kOwnerTag : kOwnerTag & ~tag;
     const bool follows = block_index() == 0 && thread_index() < kRanks;
     own_order_hash_ = load_relaxed(control()->order_hash + team.rank, follows);
-    const u64 their_order_hash = load_relaxed(control()->order_hash + rank_at(thread_index()), follows);
+    const u64 their_order_hash =
+        load_relaxed(control()->order_hash + rank_at(thread_index()), follows);
     const u32 seen = first_look(control()->entered);
 
     const auto [told, reported, launches, launch_id] = news.word;
@@ -150,10 +167,11 @@ class Channel {
     if (RARELY(sync_warp_any(told | overlaps | is_behind(seen, last_epoch)) || kRanks > kWarp)) {
       fault = !told && overlaps ? found_here(team, kOverlap) : told;
       // At once: other warps may have missed the claim, and wait for data that is not theirs.
-      if (fault) report_fault(team, fault, control()->entered, epoch_);
+      if (fault) report_fault(team, fault, epoch_);
       await(control()->entered, last_epoch, seen);
       if (sync_warp_any(fault != kNone) && !fault) fault = kSibling;
     }
+    announce_call();
     announce<false>(&Control::entered, epoch_);  // the last kernel's end has released its stores
     tell_order_if_alike(their_order_hash, follows && !leads);
   }
@@ -169,7 +187,22 @@ class Channel {
   DEVICE void advance() {
     await_peers();
     if (!fault) epoch_ += kEpoch;
+    announce_call();
     announce<true>(&Control::entered, epoch_);
+  }
+
+  DEVICE void announce_call() const {
+    UNROLL for (u32 first = 0; first < kRanks; first += kThreads) {
+      const u32 j = first + thread_index();
+      store_relaxed(called(j < kRanks ? j : 0) + team.rank, own_call(), !fault && j < kRanks);
+    }
+  }
+
+  // Of two ranks that both only send, at least one sees here, by its next launch, if they differed.
+  DEVICE void compare_calls_without_waiting() {
+    NO_UNROLL for (u32 rank = thread_index(); rank < kRanks && !fault; rank += kThreads) {
+      if (has_called_otherwise(team, rank)) fault = found_here(team, kMismatch);
+    }
   }
 
   // At the start, since a kernel's end waits for its stores to cross the link. A peer that is in
@@ -210,7 +243,14 @@ class Channel {
   }
 
   DEVICE void await_in_block(const u32* counters, u32 target) {
-    if (thread_index() < kWarp) await(counters, target, first_look(counters));
+    if (thread_index() < kWarp) {
+      const bool has_heard = kRanks == 1 || calls_of_peers(true) == own_call();
+      await(counters, target, first_look(counters));
+      NO_UNROLL for (u32 j = 1 + thread_index(); !has_heard && !fault && j < kRanks; j += kWarp) {
+        fault = await_call(team, called(0) + rank_at(j), own_call());
+      }
+    }
+    has_listened = true;
     share_fault();
   }
 

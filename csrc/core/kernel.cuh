@@ -11,9 +11,9 @@ DEVICE void begin_kernel(const Team& team) {
   if (team.signals_early) launch_next_grid();
 }
 
+// It gives no signal, which would not make the stores before it visible. Its end is the signal.
 DEVICE void end_kernel(Channel& channel) {
-  sync_block();  // one thread's signal counts for its whole block
-  launch_next_grid();
+  sync_block();
   channel.close();
   if constexpr (kResetsLast) {
     UNROLL for (u32 box = 0; box < kBoxes; ++box) {

@@ -12,6 +12,8 @@ namespace commkit {
 constexpr int kCountBits = 16;
 constexpr u64 kHadParted = u64{1} << 63;  // flipped in what a rank tells a peer
 
+DEVICE bool is_eager(u32 launch_id) { return launch_id % 2 == 0; }
+
 DEVICE u32 count_in(u64 order_hash) { return static_cast<u32>(order_hash) << (32 - kCountBits); }
 
 DEVICE u64 extended(u64 order_hash, u32 launch_id) {

@@ -153,6 +153,11 @@ DEVICE u64 load_relaxed(const u64* at, bool when = true) {
   LOAD_WORD("ld.relaxed.sys.global.u64", "l", value, at, when);
   return value;
 }
+DEVICE u64 load_acquire(const u64* at) {
+  u64 value = 0;
+  LOAD_WORD("ld.acquire.sys.global.u64", "l", value, at, true);
+  return value;
+}
 DEVICE void store_relaxed(u64* at, u64 value, bool when = true) {
   STORE_WORD("st.relaxed.sys.global.u64", "l", at, value, when);
 }

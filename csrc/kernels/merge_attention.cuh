@@ -26,6 +26,12 @@ struct Larger {
   static DEVICE u32 of(u32 a, u32 b) { return as_float(a) < as_float(b) ? b : a; }
 };
 
+// FlashAttention 2 marks a query without keys by +inf, and others by -inf.
+DEVICE u32 lse_bits(float lse) {
+  constexpr u32 kInfinity = 0x7F800000, kSign = 0x80000000;
+  return as_bits(lse) == kInfinity ? kInfinity | kSign : as_bits(lse);
+}
+
 // The quotients of IEEE division, for a total of 1 to kRanks. One correction of the product with
 // the reciprocal gives them (Brisebarre, Muller and Raina, 2004) unless a step leaves fp32's range.
 DEVICE void divide(Floats& sum, float total, float reciprocal) {
@@ -67,7 +73,7 @@ KERNEL(Arguments args) {
         load_packet<kStreamed>(x[j][v], at, has(v));
       }
     }
-    const Packet lse = {{exists ? as_bits(load(args.lse + head_for(peer))) : 0}};
+    const Packet lse = {{exists ? lse_bits(load(args.lse + head_for(peer))) : 0}};
     channel.next_tile();
     in_turns(channel, [&] {
       send_to_twin(channel, exists ? peer : 0, kLseBox, lse);

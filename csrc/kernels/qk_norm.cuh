@@ -66,7 +66,7 @@ DEVICE void trade_sums(Channel& channel, const Arguments& args, u64 first, u32 t
     if (kPass == kApply) sums[0].word[part] = load(args.sums + at);
   }
   send_to_twin(channel, j, 0, sums[0]);
-  receive<false>(channel, sums, [](int) { return 0; }, [&](int) { return j > 0; });
+  receive_from_twin(channel, j, sums);
   UNROLL for (int part = 0; part < 2; ++part) {
     squares.of_rank[token][part][channel.rank_at(j)] = as_float(sums[0].word[part]);
   }

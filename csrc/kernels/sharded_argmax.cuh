@@ -81,7 +81,7 @@ KERNEL(Arguments args) {
     channel.next_tile();
     if (const u32 j = thread_index(); j < kRanks) {
       send_to_twin(channel, j, 0, candidate[0]);
-      receive<false>(channel, candidate, [](int) { return 0; }, [&](int) { return j > 0; });
+      receive_from_twin(channel, j, candidate);
       block_shared<Candidates>().of_rank[channel.rank_at(j)] = candidate[0];
     }
     sync_block();

@@ -6,19 +6,21 @@ namespace commkit {
 
 static_assert(kBoxes >= kRanks);
 
-// Hearing from a rank says that its input is ready and that it means the same tensors.
+// Hearing from a rank says that its input is ready, and that it means the same call and tensors.
 DEVICE void agree_on_tensors(Channel& channel, u64 identity) {
   channel.next_tile();
   if (thread_index() == 0) {
-    const Packet ours = escaped({{static_cast<u32>(identity), static_cast<u32>(identity >> 32)}});
+    const Packet ours = 
+        escaped({{static_cast<u32>(identity), static_cast<u32>(identity >> 32),
+                  channel.team.call}});
     UNROLL for (int j = 1; j < kRanks; ++j) send(channel, j, channel.team.rank, ours);
     Packet theirs[kRanks];
     UNROLL for (int rank = 0; rank < kRanks; ++rank) theirs[rank] = ours;
-    receive<false>(channel, theirs, [](int rank) { return rank; },
-                   [&](u32 rank) { return rank != channel.team.rank; });
+    receive(channel, theirs, [](int rank) { return rank; },
+            [&](u32 rank) { return rank != channel.team.rank; }, OneRank{channel.team.rank});
     UNROLL for (int rank = 0; rank < kRanks; ++rank) {
-      const Packet heard = theirs[rank];
-      const bool same = heard.word[0] == ours.word[0] && heard.word[1] == ours.word[1];
+      bool same = true;
+      UNROLL for (int w = 0; w < 4; ++w) same &= theirs[rank].word[w] == ours.word[w];
       if (!same && !channel.fault) channel.fault = found_here(channel.team, kMismatch);
     }
   }

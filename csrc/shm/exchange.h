@@ -24,7 +24,9 @@ using u64 = uint64_t;
 constexpr int kMaxRanks = 64;  // one bit each in a word
 
 // How a call ended; commkit/backends/shm_memory.py mirrors these.
-enum Status : int { kDone, kMismatch, kTimeout, kPeerLeft, kInterrupted, kOverlap, kPeerFailed };
+enum Status : int {
+  kDone, kMismatch, kTimeout, kPeerLeft, kInterrupted, kOverlap, kPeerFailed, kCancelled
+};
 
 // One for each rank, at the start of the window. Only `sleepers` is written by other ranks.
 struct alignas(128) Control {
@@ -33,7 +35,12 @@ struct alignas(128) Control {
   alignas(64) std::atomic<u32> busy;
   std::atomic<u32> failed;  // the Status with which it gave up
   u64 missing;              // a bit for each rank that it then blamed
+  std::atomic<u32> cancelled;  // set by another thread of its process
+  // For its own process to read, while it waits and afterwards.
+  std::atomic<u64> asleep_since_ns, late;
+  std::atomic<u64> waited_ns[kMaxRanks];
 };
+static_assert(sizeof(Control) == 640, "commkit/backends/shm_memory.py mirrors it");
 
 struct Team {
   char* window;  // a Control for each rank, then two slots for each
@@ -57,6 +64,7 @@ class Exchange {
   bool (*const is_interrupted_)();
   Control& own_;
   u32 epoch_ = 0;
+  u64 charged_until_ = 0;
 
  public:
   const u64 rank, size, slot_bytes;
@@ -134,18 +142,43 @@ class Exchange {
       sched_yield();
     } while (now_ns() - since < team_.spin_ns);
 
+    own_.asleep_since_ns.store(since, std::memory_order_relaxed);
+    const bool has_arrived = sleep_until_come(peer, since);
+    own_.asleep_since_ns.store(0, std::memory_order_relaxed);
+    return has_arrived;
+  }
+
+  bool sleep_until_come(u64 peer, u64 since) {
     for (Control& theirs = control(peer);;) {
+      own_.late.store(late_peers(), std::memory_order_relaxed);
       const timespec nap = {0, kNapNs};
       ++theirs.sleepers;
       syscall(SYS_futex, &theirs.epoch, FUTEX_WAIT, epoch_ - 1, &nap, 0, 0);
       --theirs.sleepers;
+      charge(late_peers() | u64{1} << peer, since);
       if (has_come(peer)) return true;
       if (!may_still_come(now_ns() - since > team_.timeout_ns)) return false;
     }
   }
 
+  u64 late_peers() const {
+    u64 late = 0;
+    for (u64 peer = 0; peer < size; ++peer) late |= u64{!has_come(peer)} << peer;
+    return late;
+  }
+
+  // Adds the time of this wait that has not been counted yet to each of `peers`.
+  void charge(u64 peers, u64 since) {
+    const u64 now = now_ns(), from = charged_until_ > since ? charged_until_ : since;
+    for (u64 peer = 0; peer < size; ++peer) {
+      if (peers >> peer & 1) own_.waited_ns[peer].fetch_add(now - from, std::memory_order_relaxed);
+    }
+    charged_until_ = now;
+  }
+
   // A peer may have published and then ended, so its epoch is read after its state.
   bool may_still_come(bool is_overdue) {
+    if (own_.cancelled.load(std::memory_order_relaxed)) return fail(kCancelled, 0);
     if (is_interrupted_()) return fail(kInterrupted, 0);
     u64 late = 0, dead = 0;
     for (u64 peer = 0; peer < size; ++peer) {

@@ -58,7 +58,7 @@ DEVICE void send_to_twin(Channel& channel, u32 j, u32 box, Packet p) {
   store_relaxed(theirs, escaped(p), j && has_turn(channel, j) && !channel.fault);
 }
 
-// A short kernel leaves this until it has signalled the next grid, whose launch then hides it.
+// A short kernel leaves this until its results are on their way.
 constexpr bool kResetsLast = kOneRow && kBoxes <= 32;
 
 DEVICE void reset_mailbox(Channel& channel, u32 box, bool when) {
@@ -70,20 +70,35 @@ struct NothingIsWithdrawn {
   static constexpr bool kMayWithdraw = false;
 };
 
-// Fills p[i] from mailbox box_of(i) wherever is_due(i), with all loads in flight together. After
-// each poll, withdrawals.note(p) may learn that some will not come, which then are no longer due.
+// Whose calls a receiver must have heard before it trusts what has come.
 //
 // Threads that leave a poll at different times stay apart: all that follows runs once for each
 // part, and shuffles take a slow path. So where the whole warp waits, it leaves together.
-template <bool kWholeWarp = true, int kCount, class BoxOf, class IsDue,
+struct AllPeers {
+  static DEVICE bool any(bool vote) { return sync_warp_any(vote); }
+  DEVICE u32 look(const Channel& channel, bool when) const { return channel.calls_of_peers(when); }
+};
+struct OneRank {  // for a thread that waits alone
+  u32 rank;
+  static DEVICE bool any(bool vote) { return vote; }
+  DEVICE u32 look(const Channel& channel, bool when) const { return channel.call_of(rank, when); }
+};
+
+// Fills p[i] from mailbox box_of(i) wherever is_due(i), with all loads in flight together. After
+// each poll, withdrawals.note(p) may learn that some will not come, which then are no longer due.
+// If a sender has made another call, the wait goes on until its deadline finds that.
+template <int kCount, class BoxOf, class IsDue, class Senders = AllPeers,
           class Withdrawals = NothingIsWithdrawn>
 DEVICE void receive(Channel& channel, Packet (&p)[kCount], BoxOf box_of, IsDue is_due,
-                    Withdrawals* withdrawals = nullptr) {
+                    Senders senders = {}, Withdrawals* withdrawals = nullptr) {
   const auto inbox = [&](int i) { return channel.mailbox(channel.team.window[0], box_of(i)); };
-  bool late[kCount], waiting;
-  UNROLL for (int i = 0; i < kCount; ++i) late[i] = is_due(i);
+  bool late[kCount], waiting = false;
+  UNROLL for (int i = 0; i < kCount; ++i) waiting |= late[i] = is_due(i);
+  bool is_unheard = kRanks > 1 && Senders::any(waiting);
+  channel.has_listened |= is_unheard;
   Deadline deadline;
   NO_UNROLL do {
+    const u32 call = senders.look(channel, is_unheard);
     UNROLL for (int i = 0; i < kCount; ++i) load_relaxed(p[i], inbox(i), late[i]);
     if (deadline.ends_wait(channel.team, channel.fault)) {  // here the loads hide it
       UNROLL for (int i = 0; i < kCount; ++i) {
@@ -94,13 +109,21 @@ DEVICE void receive(Channel& channel, Packet (&p)[kCount], BoxOf box_of, IsDue i
       withdrawals->note(p);
       UNROLL for (int i = 0; i < kCount; ++i) late[i] &= is_due(i);
     }
-    waiting = false;
+    is_unheard = Senders::any(is_unheard & (call != channel.own_call()));
+    waiting = is_unheard & !channel.fault;
     UNROLL for (int i = 0; i < kCount; ++i) waiting |= late[i] &= is_incomplete(p[i]);
-  } while (kWholeWarp ? sync_warp_any(waiting) : waiting);
+  } while (Senders::any(waiting));
   UNROLL for (int i = 0; i < kCount; ++i) {
     if constexpr (kResetsLast) channel.to_reset |= is_due(i) ? 1u << box_of(i) : 0;
     else reset_mailbox(channel, box_of(i), is_due(i));
   }
+}
+
+// The other half of send_to_twin. Thread 0 receives nothing.
+DEVICE void receive_from_twin(Channel& channel, u32 j, Packet (&p)[1]) {
+  const OneRank sender{channel.rank_at(j)};
+  receive(channel, p, [](int) { return 0; }, [&](int) { return j > 0; }, sender);
+  channel.has_listened = true;
 }
 
 // Escape masks fill the last fifth of a tile's mailboxes, a word for each packet.
@@ -138,7 +161,7 @@ DEVICE void send_bits_to_some(Channel& channel, u32 box, Packet p, Goes goes) {
 template <int kCount, class BoxOf, class IsDue, class Withdrawals = NothingIsWithdrawn>
 DEVICE void receive_bits(Channel& channel, Packet (&p)[kCount], BoxOf box_of, IsDue is_due,
                          Withdrawals* withdrawals = nullptr) {
-  receive(channel, p, box_of, is_due, withdrawals);
+  receive(channel, p, box_of, is_due, AllPeers{}, withdrawals);
   bool any = false;
   UNROLL for (int i = 0; i < kCount; ++i) {
     any |= needs_escape_mask(p[i]) & (!Withdrawals::kMayWithdraw || is_due(i));

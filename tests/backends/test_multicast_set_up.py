@@ -18,6 +18,7 @@ import torch.distributed as dist
 
 from commkit import UnsupportedError
 from commkit.core import cuda
+from commkit.errors import CommError
 from commkit.group.bootstrap import Bootstrap
 from commkit.group.topology import Member, Topology
 from commkit.memory.vmm import VmmWindow
@@ -129,8 +130,12 @@ class StrictDriver:
 
 
 def on_all_ranks(driver, monkeypatch, work):
+    def context(device):
+        driver.here.rank = device.index
+        return contextlib.nullcontext()
+
     monkeypatch.setattr(cuda, "call", driver.call)
-    monkeypatch.setattr(cuda, "context", lambda device: contextlib.nullcontext())
+    monkeypatch.setattr(cuda, "context", context)
     store, descriptors = dist.HashStore(), len(os.listdir("/proc/self/fd"))
     topology = Topology(tuple(Member(f"host{r * driver.fabric}") for r in range(RANKS)))
 
@@ -169,6 +174,30 @@ def test_set_up_suspend_resume_and_close(fabric, monkeypatch):
         return before[0]
 
     assert on_all_ranks(driver, monkeypatch, work) == [[0, 1, 2, "all"]] * RANKS
+
+
+def test_a_bind_that_never_returns_has_a_deadline(monkeypatch):
+    driver, released = StrictDriver(fabric=True), threading.Event()
+
+    def call(name, *args, real=driver.call):
+        if name == "cuMulticastAddDevice" and driver.here.rank == 1:
+            released.wait()
+            return None
+        return real(name, *args)
+
+    def work(group):
+        with (
+            contextlib.closing(VmmWindow(group, GRANULE)) as window,
+            pytest.raises(CommError) as caught,
+        ):
+            window.bind_multicast()
+        return str(caught.value)
+
+    monkeypatch.setattr(driver, "call", call)
+    monkeypatch.setattr("commkit.memory.vmm._MULTICAST_SECONDS", 0.2)
+    errors = on_all_ranks(driver, monkeypatch, work)
+    released.set()
+    assert all("NCCL_NVLS_ENABLE=0" in error for error in errors), errors
 
 
 @pytest.mark.parametrize("fabric", [False, True])

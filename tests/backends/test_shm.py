@@ -1,6 +1,7 @@
 """The shared-memory provider: its edges, its faults, and its core under the sanitizers."""
 
 import os
+import resource
 import signal
 import subprocess
 import time
@@ -66,7 +67,9 @@ def disagreeing():
     with configured(timeout=20):
         commkit.all_reduce(x)
         for mine in (x[:8], x.half(), x.int()):
-            with pytest.raises(commkit.MismatchError, match=r"rank 0: all_reduce\(64 of.*rank 1: "):
+            with pytest.raises(
+                commkit.MismatchError, match=r"rank 0: all_reduce\(\[64\].*rank 1: "
+            ):
                 commkit.all_reduce(mine if rank() else x)
         with pytest.raises(commkit.MismatchError, match="rank 1: broadcast"):
             commkit.broadcast(x, 0) if rank() else commkit.all_reduce(x)
@@ -80,6 +83,26 @@ def disagreeing():
 
 def test_ranks_that_disagree_are_told(cpu):
     cpu(2).run(disagreeing)
+
+
+def peak_megabytes():
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10
+
+
+def growth_in_place():
+    commkit.all_reduce(full(1))
+    tensors = [full(rank() + 1, 32 << 20), full(1, 16 << 20, torch.int32)]
+    before = peak_megabytes()
+    commkit.all_reduce(tensors[0], op=dist.ReduceOp.MAX, out=tensors[0])
+    commkit.all_reduce(tensors[1], out=tensors[1])
+    grown = peak_megabytes() - before
+    return grown, [(x.min().item(), x.max().item()) for x in tensors]
+
+
+def test_other_reductions_of_64_mb_need_a_fixed_workspace():
+    with Ranks(2, device="cpu") as fresh:
+        for grown, extremes in fresh.run(growth_in_place):
+            assert grown < 40 and extremes == [(2, 2)] * 2
 
 
 def without_rank_1(folder):

@@ -10,7 +10,7 @@ from commkit.cases.case import Case
 from commkit.cases.problem import Problem
 from commkit.kernels.tilings import Hardware
 from commkit.memory.layout import lay_out
-from commkit.memory.workspace import REORDERED, TIMEOUT
+from commkit.memory.reports import MISMATCH, REORDERED, TIMEOUT
 from commkit.testing import Ranks
 
 WINDOW_BYTES = 8 << 20
@@ -20,7 +20,7 @@ def planned(case, ranks, own=0, multicast=False, pdl=False):
     from commkit.backends.triton.kernel import plan
 
     problem = Problem(case, ranks, "cpu")
-    call, shape = problem.call_on(own), problem.results[own]["out"].shape
+    call, shape = problem.call_on(own), problem.expected(own).shape
     return (
         problem,
         shape,
@@ -57,7 +57,7 @@ def test_compiles(capability):
     assert "multimem.st" in compile_ptx(Case("all_gather", (3, 64)), capability, True)
 
 
-def interpret(path, case, absent=None, launch_ids=None):
+def interpret(path, case, absent=None, launch_ids=None, odd=None):
     from commkit.backends.triton.kernel import rsag_kernel
 
     words = WINDOW_BYTES // 4
@@ -66,7 +66,7 @@ def interpret(path, case, absent=None, launch_ids=None):
     x, out = problem.inputs[rank()], torch.zeros(shape, dtype=case.dtype)
     if rank() == absent:
         return None
-    report = torch.zeros(6, dtype=torch.int32)
+    report = torch.zeros(7, dtype=torch.int32)
     # The interpreter copies a tensor's storage back when it ends, so it gets only an alias.
     own = torch.frombuffer(windows[rank()].numpy()[:4], dtype=torch.int32)
     rsag_kernel[(launch.blocks,)](
@@ -78,10 +78,11 @@ def interpret(path, case, absent=None, launch_ids=None):
         rank=rank(),
         launch_id=launch_ids[rank()] if launch_ids else 1,
         op=0,
+        call=2 * (rank() == odd),
         timeout_ticks=2**30 if absent is None else 100,
         **launch.arguments,
     )
-    if absent is None:
+    if absent is None and odd is None:
         problem.check(rank(), out)
     return report[0].item() & 0xFF, report[3].item(), out.isnan().all().item()
 
@@ -108,6 +109,13 @@ def test_in_the_interpreter(ranks, tmp_path):
             assert not any(fault for fault, _, _ in pool.run(interpret, path, case, timeout=120))
         outcomes = pool.run(interpret, path, Case("reduce_scatter", (ranks, 64)), 1)
         assert set(outcomes) == {None, (TIMEOUT, 0b10, True)}
+
+
+def test_another_call_is_an_error_and_gives_no_result(tmp_path):
+    path, case = fresh_windows(3, tmp_path), Case("reduce_scatter", (3, 64))
+    with Ranks(3, device="cpu", env={"TRITON_INTERPRET": "1"}) as pool:
+        outcomes = pool.run(interpret, path, case, None, None, 2)
+    assert [(fault, is_poisoned) for fault, _, is_poisoned in outcomes] == [(MISMATCH, True)] * 3
 
 
 def test_only_replays_in_different_orders_are_an_error(tmp_path):

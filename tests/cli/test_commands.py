@@ -14,7 +14,7 @@ from helpers import configured
 
 from commkit.backends.distributed import DistributedBackend
 from commkit.cases.problem import EXAMPLES
-from commkit.cli import qualify, workloads
+from commkit.cli import qualify, tune, workloads
 from commkit.cli.main import main
 from commkit.cli.world import World
 from commkit.group.described import TOPOLOGIES
@@ -79,7 +79,21 @@ def test_errors_are_one_line(capsys, arguments, message):
     assert message in printed and "Traceback" not in printed
 
 
+def on_a_busy_host():
+    with mock.patch.object(tune, "is_busy", return_value=True):
+        tune._require_an_idle_host()
+
+
+def test_tune_writes_nothing_on_a_busy_host(tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("COMMKIT_TUNING_FILE", str(tmp_path / "t.json"))
+    monkeypatch.setattr(tune, "_require_an_idle_host", on_a_busy_host)
+    assert main(["tune", "--op", "all_reduce", *SMALL]) == 1
+    assert "other work takes this host's cores" in capsys.readouterr().err
+    assert not list(tmp_path.iterdir())
+
+
 def test_tune_then_doctor(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(tune, "_require_an_idle_host", os.getpid)  # other jobs share a CI host
     monkeypatch.setenv("COMMKIT_TUNING_FILE", str(path := tmp_path / "t.json"))
     assert main(["tune", "--op", "all_reduce", *SMALL]) == 0
     ((topology, rows),) = tuning.read_tables(path).items()

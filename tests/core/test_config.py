@@ -37,7 +37,7 @@ def test_values_are_read_as_people_type_them(monkeypatch):
     assert config.preference("all_reduce") == ("COMMKIT_BACKEND", ("ipc:one_shot", "nccl"))
     assert config.preference("all_gather") == ("COMMKIT_ALL_GATHER_BACKEND", ())
     assert (config.check, config.pdl, config.timeout) == (True, False, 2.5)
-    assert (config.workspace_mb, config.abort_on_timeout) == (120, True)
+    assert (config.workspace_mb, config.on_failure) == (120, "abort")
 
 
 @pytest.mark.parametrize(

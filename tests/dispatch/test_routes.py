@@ -1,12 +1,13 @@
 """What is remembered of a call, and what is looked at again."""
 
+import gc
 import weakref
 from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
-from helpers import configured, rank
+from helpers import call_of, configured, rank
 
 import commkit
 from commkit.cases.problem import EXAMPLES, Problem
@@ -15,9 +16,8 @@ from commkit.core.config import log
 from commkit.core.tensors import overlap
 from commkit.dispatch import eager
 from commkit.group.bootstrap import Bootstrap
-from commkit.group.membership import live_groups
 from commkit.memory.heap import Heap
-from commkit.selection.availability import Availability
+from commkit.selection.router import router_of
 
 
 class HeapOf(Heap):
@@ -97,7 +97,7 @@ def test_a_repeated_call_is_not_bound_again(cpu):
 
 
 def forgetting_at_different_times():
-    with configured(), mock.patch.object(eager, "MAX_ROUTES", [3, 100][rank()]):
+    with configured(), mock.patch.object(eager.routes, "most", [3, 100][rank()]):
         commkit.all_reduce(torch.ones(1))
         with mock.patch.object(Bootstrap, "exchange", side_effect=AssertionError("it was sent")):
             for count in [*range(1, 20)] * 2:
@@ -125,19 +125,36 @@ def test_routes_hold_no_tensor(cpu):
     cpu(2).run(tensors_of_first_calls)
 
 
-def empty_call_first():
+def many_fused_widths():
+    with configured(), mock.patch.object(eager.routes, "most", 50):
+        sizes = []
+        for first in (8, 5000, 10_000):
+            for width in range(first, first + 4500):
+                x = torch.empty(1, width)
+                commkit.all_reduce_rms_norm(x.fill_(1), x[0])
+            gc.collect()
+            sizes.append(len(gc.get_objects()))
+        return sizes[2] - sizes[1]
+
+
+def test_distinct_widths_leave_memory_level(cpu):
+    assert cpu(1).run(many_fused_widths)[0] < 500
+
+
+def prepared_at_the_second_try():
     with configured():
-        commkit.all_reduce(torch.ones(0))
-        with (
-            mock.patch.object(Availability, "set_up", side_effect=KeyboardInterrupt),
-            pytest.raises(KeyboardInterrupt),
-        ):
-            commkit.all_reduce(torch.ones(3))
-        assert not live_groups()
+        router, calls = router_of(world_group()), [call_of("all_reduce", (3, 72), torch.half, 2)]
+        router.expect(rows=8, elements=512)
+        with mock.patch.object(router, "prepare", side_effect=[MemoryError, None]) as prepare:
+            with pytest.raises(MemoryError):
+                router.prepare_like(calls)
+            for _ in range(2):
+                router.prepare_like(calls)
+        return prepare.call_count
 
 
-def test_a_set_up_that_follows_an_empty_call_is_undone_if_interrupted(cpu):
-    cpu(2).run(empty_call_first)
+def test_a_kind_counts_as_prepared_only_once_it_is(cpu):
+    assert cpu(2).run(prepared_at_the_second_try) == [2, 2]
 
 
 def logged_call():

@@ -46,7 +46,9 @@ def without_rank_1(backend, replay, exits):
                     out = commkit.all_reduce(x, backend=backend)
             torch.cuda.synchronize()
             time.sleep(0.15)
-            assert "all_reduce, sequence number" in str(logged.call_args.args[1])
+            assert "all_reduce([8192], torch.bfloat16), sequence number" in str(
+                logged.call_args.args[1]
+            )
         for call in (commkit.synchronize, lambda: commkit.all_reduce(x, backend=backend)):
             with pytest.raises(commkit.CommTimeoutError) as caught:
                 call()
@@ -83,7 +85,7 @@ def nccl_without_rank_1():
         commkit.synchronize()
         if rank() == 1:
             return time.sleep(8)
-        with pytest.raises(commkit.CommTimeoutError, match="all_reduce on NCCL"):
+        with pytest.raises(commkit.CommTimeoutError, match=r"all_reduce.* on NCCL"):
             commkit.all_reduce(full(1), backend="nccl")
             commkit.synchronize()
 
@@ -354,6 +356,16 @@ def tensors_outlive_their_group():
     assert free_bytes() >= held + (60 << 20)
 
 
+def empty_at_every_step():
+    with configured():
+        levels = []
+        for step in range(12):
+            x = commkit.empty((4 << 20,), torch.float32).fill_(step)
+            assert commkit.all_reduce(x, out=x)[-1] == 2 * step
+            levels.append(commkit.memory_usage())
+        assert levels[-1] == levels[2]
+
+
 def sizes_at_the_edges():
     with configured(workspace_mb=8):
         capacity = (8 << 20) // 2
@@ -433,6 +445,7 @@ def from_a_new_thread():
         resume_runs_out_of_memory,
         nothing_stays_in_the_callers_pool,
         tensors_outlive_their_group,
+        empty_at_every_step,
         sizes_at_the_edges,
         fifty_rounds,
         from_a_new_thread,

@@ -2,7 +2,7 @@
 
 from helpers import run_on_two_ranks
 
-from commkit.group.group import ABORT_STATUS
+from commkit.group.failures import ABORT_STATUS
 
 
 def test_a_second_world_and_a_quiet_end(tmp_path):

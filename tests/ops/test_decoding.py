@@ -31,6 +31,16 @@ def test_merged_attention_is_attention_over_the_whole_context(ranks):
     assert ranks(3).run(split_context) == [([0], [-math.inf])] * 3
 
 
+def marked_with_plus_infinity():
+    output = torch.full((1, 1, 8), [2.0, 0.0, 4.0][rank()], device=device())
+    lse = torch.full((1, 1), [1.5, math.inf, 1.5][rank()], device=device())
+    return commkit.merge_attention(output, lse)[0].unique().tolist()
+
+
+def test_a_rank_without_keys_may_say_so_as_flash_attention_does(ranks):
+    assert ranks(3).run(marked_with_plus_infinity) == [[3]] * 3
+
+
 def argmax_of_edges():
     problem = argmax_edges(device())
     values, indices = problem.run(rank())
@@ -56,12 +66,14 @@ def test_a_tuple_is_gathered(ranks):
 
 def mistakes():
     x, counts = torch.ones(2, 3, 8), [2] * size()
+    q, k = x[0, :, :6], x[0, :, 4:]
     for text, mistake in {
         "lse must have shape": lambda: commkit.merge_attention(x, x),
         "lse must have dtype": lambda: commkit.merge_attention(x, x[..., 0].half()),
         "2 ranks do not divide": lambda: commkit.merge_attention(x, x[..., 0], scatter_heads=True),
         "logits must have shape": lambda: commkit.sharded_argmax(x, 0),
         "vocab_start must lie": lambda: commkit.sharded_argmax(x[0], -1),
+        "overlap": lambda: commkit.fused_parallel_qknorm(q, k, q[0].clone(), k[0].clone()),
         "empty tuple": lambda: commkit.token_all_gather((), None, counts),
         r"tensor\[1\] has 3 rows": lambda: commkit.token_all_gather((x, x[0]), None, counts),
         r"tensor\[1\] must be a tensor": lambda: commkit.token_all_gather((x, None), None, counts),

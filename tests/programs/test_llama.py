@@ -1,6 +1,6 @@
 import pytest
 import torch
-from integrations.test_process_group import sharded_tokens
+from integrations.torch_backend.test_programs import sharded_tokens
 from tp_llama import generate
 
 from commkit.testing import Ranks

@@ -2,6 +2,7 @@
 
 import collections
 import os
+import time
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
@@ -17,6 +18,7 @@ from commkit.cli.world import world_group
 from commkit.core import torch_private
 from commkit.group.described import TOPOLOGIES, DescribedGroup
 from commkit.selection import calibration, tuning
+from commkit.selection.measuring import is_busy
 from commkit.selection.router import router_of
 from commkit.testing import RankError, Ranks
 
@@ -39,7 +41,7 @@ def route(tokens):
     return f"{found.backend}:{found.algorithm}"
 
 
-def start(cache, variables=(), timer=simulated):
+def start(cache, variables=(), timer=simulated, seconds=1e9, is_busy=False):
     """The routes after a first collective, and how often it has timed a route."""
     with (
         configured(
@@ -47,7 +49,8 @@ def start(cache, variables=(), timer=simulated):
         ),
         mock.patch.object(calibration.Calibration, "_time", autospec=True) as timed,
         mock.patch.object(calibration, "_TOKENS", (1, 64)),
-        mock.patch.object(calibration, "_SECONDS", 1e9),
+        mock.patch.object(calibration, "_SECONDS", seconds),
+        mock.patch.object(calibration, "is_busy", return_value=is_busy),
     ):
         timed.side_effect = timer
         assert commkit.all_reduce(full(1))[0] == 2
@@ -72,23 +75,64 @@ def test_it_corrects_the_model_once(cpu, tmp_path):
     assert all(routes == BEST and timed for routes, timed in run(start, tmp_path))
 
 
-def on_a_busy_host(cache, delay_us):
-    """Rank 1 is held up in the first look at each size's best route, and in three of its rounds."""
+MODELLED = ["shm:default"] * 4
+
+
+def with_noise(cache, factor):
+    """gloo is truly 1.2 times as slow as shm, and looks `factor` times as slow in some rounds."""
     seen = collections.Counter()
 
     def disturbed(self, run, calls):
-        nbytes, label = run.func.__self__.call.nbytes, run.args[2]
         seen[run] += 1
-        is_best = true_us(label, nbytes) == min(true_us(each, nbytes) for each in BEST)
-        is_late = rank() == 1 and is_best and seen[run] in (1, 3, 4, 6)
-        return simulated(self, run, calls) + is_late * delay_us
+        if run.args[2] == "shm:default":
+            return 100
+        return 100 * (factor if seen[run] in (1, 3, 4, 6) else 1.2)
 
     return start(cache, timer=disturbed)[0]
 
 
-@pytest.mark.parametrize("delay_us", [2e3, 1e5])
-def test_a_busy_host_does_not_change_the_routes(cpu, tmp_path, delay_us):
-    assert cpu(2).run(on_a_busy_host, tmp_path, delay_us) == [BEST] * 2
+@pytest.mark.parametrize("factor", [0.1, 50])
+def test_a_route_must_win_every_round(cpu, tmp_path, factor):
+    assert cpu(2).run(with_noise, tmp_path, factor) == [MODELLED] * 2
+
+
+def with_gloo_at(cache, us):
+    times = {"shm:default": 100, "gloo:native": us}
+    return start(cache, timer=lambda self, run, calls: times.get(run.args[2], 900))[0]
+
+
+def test_a_route_must_win_clearly(cpu, tmp_path):
+    assert cpu(2).run(with_gloo_at, tmp_path / "close", 98)[0] == MODELLED
+    assert cpu(2).run(with_gloo_at, tmp_path / "clear", 80)[0] == ["gloo:native"] * 4
+
+
+def test_a_busy_host_follows_the_model_and_keeps_no_table(cpu, tmp_path):
+    assert cpu(2).run(start, tmp_path, {}, simulated, 1e9, True) == [(MODELLED, 0)] * 2
+    assert not list(tmp_path.iterdir())
+
+
+def out_of_time(cache):
+    """Only the first size is timed, at which gloo wins."""
+
+    def timer(self, run, calls):
+        return 10 if run.args[2] == "gloo:native" else 100
+
+    return start(cache, timer=timer, seconds=1e-9)[0]
+
+
+def test_an_unfinished_table_is_neither_kept_nor_extended(cpu, tmp_path):
+    assert cpu(2).run(out_of_time, tmp_path) == [["gloo:native", *MODELLED[1:]]] * 2
+    assert not list(tmp_path.iterdir())
+
+
+def seen_as_busy(share):
+    with configured(), mock.patch("time.thread_time", lambda: time.monotonic() * share[rank()]):
+        return is_busy(world_group())
+
+
+def test_one_rank_that_shares_its_core_makes_the_host_busy(cpu):
+    assert cpu(2).run(seen_as_busy, (1, 1)) == [False] * 2
+    assert cpu(2).run(seen_as_busy, (1, 0.3)) == [True] * 2
 
 
 def test_the_gpu_is_held_until_a_slow_host_has_queued_its_calls():
@@ -104,7 +148,7 @@ def test_the_gpu_is_held_until_a_slow_host_has_queued_its_calls():
         ),
         mock.patch.multiple(torch.cuda, device=mock.MagicMock(), Event=mock.MagicMock()),
     ):
-        timer = calibration.Calibration(None, mock.Mock())
+        timer = calibration.Calibration(mock.Mock(), None, None, None)
         timer._time(run, 1), timer._time(run, 16)
     assert held_us[0] < 2 * 300 and held_us[1] > 17 * 300
 
@@ -112,7 +156,7 @@ def test_the_gpu_is_held_until_a_slow_host_has_queued_its_calls():
 def test_a_route_that_the_model_puts_last_is_timed_at_every_size():
     group = DescribedGroup("a host", TOPOLOGIES["4xL40S-pcie"])
     with mock.patch.dict(windowed._EFFICIENCIES["pcie"], staged=1e-6):
-        found = calibration.Calibration(router_of(group), group).candidates()
+        found = calibration.candidates(group, router_of(group).ranking)
     labels = [{o.label for o in options} for _, call, options in found if call.op == "all_reduce"]
     assert "ipc:staged" in labels[0] and labels == [labels[0]] * 5
 
@@ -152,6 +196,7 @@ def test_a_rank_that_dies_in_it_leaves_no_table(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+@mock.patch.object(calibration, "is_busy", lambda group: False)
 def failing_once(cache):
     def failing(self, run, calls):
         if rank() == 1:
@@ -230,6 +275,7 @@ def test_the_long_self_test_finds_one_wrong_call_in_thousands(cpu):
     cpu(3).run(on_trial)
 
 
+@mock.patch.object(calibration, "is_busy", lambda group: False)
 def by_the_real_clock(cache):
     with configured(calibrate="on", cache_dir=cache):
         commkit.prepare(max_tokens=8, hidden_size=64, dtype=torch.bfloat16)

@@ -223,3 +223,23 @@ def test_one_ranks_word_that_peer_access_is_broken_counts(router, machine):
     else:
         assert {option.backend for option in distrusting.ranking.contenders(small)} == {"nccl"}
         assert "since NCCL_P2P_DISABLE=1" in distrusting.explain(small).reasons["ipc:one_shot"]
+
+
+@pytest.mark.parametrize(
+    ("machine", "switch"), [("nvswitch", "nvls_is_off"), ("nvl72", "mnnvl_is_off")]
+)
+def test_calibration_leaves_multicast_alone_where_nccl_must(router, machine, switch):
+    first, *others = MACHINES[machine].members
+    small = call(machine, "all_reduce", 1)
+    for is_off in (False, True):
+        ranking = router(Topology((replace(first, **{switch: is_off}), *others))).ranking
+        assert ("mnnvl" in {option.backend for option in ranking.contenders(small)}) != is_off
+
+
+def test_across_hosts_every_op_reaches_mnnvl_once_it_has_won_one(router, tmp_path):
+    gather = call("nvl72", "all_gather", 1)
+    assert router("nvl72").choose(gather).backend == "nccl"
+    row = {"op": "all_reduce", "bytes": 14336}
+    rows = [row | {"backend": "mnnvl:one_shot", "us": 5}, row | {"backend": "nccl:native", "us": 9}]
+    tuning.store(path := tmp_path / "t.json", str(MACHINES["nvl72"]), rows)
+    assert router("nvl72", tuning_file=str(path)).choose(gather).backend == "mnnvl"

@@ -16,11 +16,12 @@ from helpers import start_counters_before
 from commkit.cases.problem import Problem
 from commkit.core.call import Place
 from commkit.core.op import DryRun
+from commkit.core.signature import origin_of
 from commkit.kernels import plans, specs
 from commkit.kernels.kernel import csrc
 from commkit.kernels.tilings import Hardware
 from commkit.memory.layout import lay_out
-from commkit.memory.workspace import Report
+from commkit.memory.reports import Report
 
 HOST = Path(__file__).parent / "host"
 INPUT, OUTPUT, WINDOW, MULTICAST, REPORT = range(5)
@@ -34,13 +35,10 @@ class SimulationError(AssertionError):
 
 
 class Counts(ctypes.Structure):
-    """`peer_changes` counts a block's sends to another peer with no barrier before them, and
-    `late_sends` those after its signal to the next grid.
-    """
+    """`peer_changes` counts a block's sends to another peer with no barrier before them."""
 
     _fields_ = [
-        (name, ctypes.c_uint64)
-        for name in ("sent_bytes", "trips", "peer_changes", "fences", "late_sends")
+        (name, ctypes.c_uint64) for name in ("sent_bytes", "trips", "peer_changes", "fences")
     ]
 
 
@@ -128,6 +126,7 @@ class Simulator:
         for rank in range(self.ranks) if ranks is None else ranks:
             args, call = plan.arguments(self._view(rank)), problem.call_on(rank)
             queued.blocks = plan.set_sizes(args, call)
+            plan.set_origin(args, origin_of(call))
             queued.rows = args.rows
             launch = plans.Launch(call, plan.kernel, args, rank, _Heap(operands, rank))
             plan.spec.filler(launch)(*operands[rank])
@@ -201,10 +200,10 @@ class _Heap:
         self.addresses = [[x.data_ptr() for x in _tensors(*operands[r])] for r in sorted(operands)]
         self.own = self.addresses[rank]
 
-    def locate(self, call, *tensors):
+    def locate(self, *tensors):
         places = [self.own.index(x.data_ptr()) for x in tensors]
         by_rank = [[addresses[place] for addresses in self.addresses] for place in places]
-        return hash((*places, call.numel, call.counts)), by_rank
+        return hash(tuple(places)), by_rank
 
 
 def _operands(problem, rank):

@@ -10,7 +10,7 @@ from commkit import MoeFinalize
 from commkit.cases.case import Case
 from commkit.cases.problem import EXAMPLES, Problem
 from commkit.kernels.kernel import csrc
-from commkit.memory import workspace
+from commkit.memory import reports
 from sim.simulator import SimulationError, Simulator
 
 SMALL, LONG = Case("all_reduce", (1024,)), Case("all_reduce", (150_000,))
@@ -33,7 +33,7 @@ PLANTED = {
         [FROM_ONE_RANK] * 8,
     ),
     "an epoch that breaks on wrapping": (
-        "core/fault.cuh",
+        "core/control.cuh",
         ("static_cast<i32>(counter - target) < 0", "counter < target"),
         [FROM_ONE_RANK] * 8,
     ),
@@ -66,11 +66,6 @@ PLANTED = {
         "kernels/all_reduce.cuh",
         ("    exchange(channel", "    launch_next_grid();\n    exchange(channel"),
         [SMALL],
-    ),
-    "a signal from the first warp to finish": (
-        "core/kernel.cuh",
-        ("  sync_block();", "  launch_next_grid();\n  sync_block();"),
-        [Case("all_reduce", (8,))],
     ),
     "an ordinary store to a multicast address": (
         "transport/multicast.cuh",
@@ -121,7 +116,7 @@ def test_an_absent_rank_is_named_and_results_are_poisoned(algorithm, multicast):
     sim.run(check=False)
     for rank in (0, 1, 3):
         report = sim.reports[rank]
-        assert (report.fault & 0xFF, report.sequence) == (workspace.TIMEOUT, 2)
+        assert (report.fault & 0xFF, report.sequence) == (reports.TIMEOUT, 2)
         assert report.missing_ranks(4) == [2]
         assert all(queued.results[rank].isnan().all() for queued in failed)
 
@@ -150,7 +145,7 @@ def test_every_kind_of_kernel_names_an_absent_rank(op, algorithm):
     sim.run(check=False)
     for rank in (0, 1, 3):
         report, result = sim.reports[rank], failed.results[rank]
-        assert (report.fault & 0xFF, report.missing_ranks(4)) == (workspace.TIMEOUT, [2])
+        assert (report.fault & 0xFF, report.missing_ranks(4)) == (reports.TIMEOUT, [2])
         if op == "moe_dispatch":
             assert (result.expert_ids.view(4, -1)[2] == -1).all()
         else:
@@ -167,7 +162,7 @@ def test_two_ops_in_flight_are_an_error_on_every_rank(launch_ids):
         sim.run(check=False)
         for rank, report in enumerate(sim.reports):
             if report.fault:
-                assert report.fault & 0xFF == workspace.OVERLAP
+                assert report.fault & 0xFF == reports.OVERLAP
             else:
                 for queued in both:
                     queued.problem.check(rank, queued.results[rank])
@@ -182,7 +177,7 @@ def test_two_ops_that_open_together_do_not_wait_for_the_deadline(algorithm):
             sim.queue(Case("all_reduce", (9000,)), algorithm, stream=stream, launch_id=1)
         sim.run(check=False)
         faults |= {report.fault & 0xFF for report in sim.reports}
-    assert faults - {0} == {workspace.OVERLAP}
+    assert faults - {0} == {reports.OVERLAP}
 
 
 def replay_in_orders(orders, seed, algorithm="one_shot"):
@@ -206,7 +201,7 @@ def replay_in_orders(orders, seed, algorithm="one_shot"):
 @pytest.mark.parametrize("algorithm", ["one_shot", "staged"])
 def test_graphs_replayed_in_different_orders_are_an_error_on_every_rank(orders, algorithm):
     for seed in range(12):
-        assert replay_in_orders(orders, seed, algorithm) == {workspace.REORDERED}
+        assert replay_in_orders(orders, seed, algorithm) == {reports.REORDERED}
 
 
 @pytest.mark.parametrize(
@@ -221,14 +216,6 @@ def test_graphs_replayed_in_different_orders_are_an_error_on_every_rank(orders, 
 def test_ranks_need_not_capture_alike(orders):
     for seed in range(12):
         assert replay_in_orders(orders, seed) == {0}
-
-
-def test_mismatched_calls_stay_inside_their_buffers():
-    sim = Simulator(2, 1, timeout=True)
-    sim.queue(Case("all_reduce", (9000,)), "two_shot", ranks=(0,))
-    sim.queue(Case("all_gather", (3, 100)), ranks=(1,))
-    sim.run(check=False)
-    assert sim.reports[0].fault & 0xFF == workspace.TIMEOUT
 
 
 def test_no_bit_pattern_is_taken_for_a_signal():

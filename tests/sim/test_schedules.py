@@ -36,14 +36,6 @@ def test_a_paced_block_sends_to_one_peer_at_a_time(paced):
         assert (changes == 0) == paced, run.problem.case
 
 
-@pytest.mark.parametrize("exchange", EXCHANGES[:6])
-def test_no_kernels_end_waits_for_a_store_to_a_peer(exchange):
-    sim = Simulator(4, 1)
-    run = sim.queue(*exchange)
-    sim.run()
-    assert [counts.late_sends for counts in run.counts.values()] == [0] * 4
-
-
 def test_multicast_pays_its_fences_once_for_many_tiles():
     sim = Simulator(2, 1, multicast=True, sms=1, megabytes=128)
     in_switch = sim.queue(Case("all_reduce", (600_003,)), "in_switch")

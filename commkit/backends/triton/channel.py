@@ -7,15 +7,17 @@ Everything is addressed in 32-bit words.
 import triton
 import triton.language as tl
 
-from commkit.memory import workspace
+from commkit.memory import reports
 
 SENTINEL, ESCAPE = tl.constexpr(-1), tl.constexpr(-2)
 THREADS = tl.constexpr(128)
 EPOCH, OWNER_TAG = tl.constexpr(1 << 16), tl.constexpr((1 << 16) - 1)
-TIMEOUT, OVERLAP = tl.constexpr(workspace.TIMEOUT), tl.constexpr(workspace.OVERLAP)
+TIMEOUT, OVERLAP = tl.constexpr(reports.TIMEOUT), tl.constexpr(reports.OVERLAP)
+MISMATCH = tl.constexpr(reports.MISMATCH)
 # Words of a window's header, and of the host's report.
 FAULT, REPORTED, LAUNCHES, LAUNCH_ID, MISSING = (tl.constexpr(word) for word in range(5))
-REPORT_OP, REPORT_SEQUENCE, REPORT_MISSING = (tl.constexpr(word) for word in (1, 2, 3))
+REPORT_OP, REPORT_SEQUENCE, REPORT_MISSING, REPORT_CALL = map(tl.constexpr, (1, 2, 3, 6))
+RELAXED = tl.constexpr("st.relaxed.sys.global.b32")
 RELEASE = tl.constexpr("st.release.sys.global.b32")
 # The interpreter runs no PTX.
 ON_GPU = tl.constexpr(not triton.knobs.runtime.interpret)
@@ -89,8 +91,37 @@ def await_epoch(
 
 
 @triton.jit
+def _called(team: tl.tuple, epoch: tl.tensor, RANKS: tl.constexpr) -> tl.tensor:
+    """Where the ranks' hashes for this epoch lie in a window."""
+    return team[1] + 2 + (4 + (epoch >> 16 & 1)) * RANKS
+
+
+@triton.jit
+def _with_lap_bit(call: tl.tensor, epoch: tl.tensor) -> tl.tensor:
+    return call | (epoch + EPOCH) >> 17 & 1
+
+
+@triton.jit
+def await_calls(
+    team: tl.tuple, call: tl.tensor, epoch: tl.tensor, fault: tl.tensor, RANKS: tl.constexpr
+) -> tl.tensor:
+    """Until every rank has announced our call for this epoch. Returns a fault word."""
+    ranks, own = tl.arange(0, THREADS), _with_lap_bit(call, epoch)
+    called = team[0] + _called(team, epoch, RANKS) + ranks % RANKS
+    waiting, wait = fault == 0, new_wait()
+    while waiting:
+        difference = tl.where(ranks % RANKS == team[2], 0, tl.load(called, volatile=True) ^ own)
+        waiting, fault, wait = after_poll(team, wait, difference & 1 != 0)
+        if not waiting:
+            differs = (fault == 0) & (tl.max((difference != 0).to(tl.int32)) > 0)
+            fault = tl.where(differs, MISMATCH | team[2] << 8, fault)
+    return fault
+
+
+@triton.jit
 def announce(
     team: tl.tuple,
+    call: tl.tensor,
     peers: tl.tensor,
     epoch: tl.tensor,
     fault: tl.tensor,
@@ -99,12 +130,15 @@ def announce(
 ) -> None:
     window, control, rank, _ = team
     due = unless(fault, tl.arange(0, peers.shape[0]) < RANKS)
-    ptx_store(STORE, window + peers + control + 1 + rank, epoch + 0 * due.to(tl.int32), due)
+    everyone = 0 * due.to(tl.int32)
+    called = window + peers + _called(team, epoch, RANKS) + rank
+    ptx_store(RELAXED, called, _with_lap_bit(call, epoch) + everyone, due)
+    ptx_store(STORE, window + peers + control + 1 + rank, epoch + everyone, due)
 
 
 @triton.jit
 def open_channel(
-    team: tl.tuple, peers: tl.tensor, launch_id: tl.tensor, RANKS: tl.constexpr
+    team: tl.tuple, call: tl.tensor, peers: tl.tensor, launch_id: tl.tensor, RANKS: tl.constexpr
 ) -> tl.tuple:
     """The first epoch, and a fault word. One atomic claims the channel and reads its state."""
     window, control, rank, _ = team
@@ -127,18 +161,23 @@ def open_channel(
     last = state - (state & OWNER_TAG)
     behind = tl.max(((words >= 1) & (words <= RANKS) & (seen - last < 0)).to(tl.int32), 0) > 0
     fault = await_epoch(team, last, fault, behind, RANKS)
-    announce(team, peers, last + EPOCH, fault, "st.relaxed.sys.global.b32", RANKS)
+    announce(team, call, peers, last + EPOCH, fault, RELAXED, RANKS)
     return last + EPOCH, fault
 
 
 @triton.jit
 def advance(
-    team: tl.tuple, peers: tl.tensor, epoch: tl.tensor, fault: tl.tensor, RANKS: tl.constexpr
+    team: tl.tuple,
+    call: tl.tensor,
+    peers: tl.tensor,
+    epoch: tl.tensor,
+    fault: tl.tensor,
+    RANKS: tl.constexpr,
 ) -> tl.tuple:
     fault = await_epoch(team, epoch, fault, fault == 0, RANKS)
     tl.debug_barrier()
     epoch = tl.where(fault == 0, epoch + EPOCH, epoch)
-    announce(team, peers, epoch, fault, RELEASE, RANKS)
+    announce(team, call, peers, epoch, fault, RELEASE, RANKS)
     return epoch, fault
 
 
@@ -162,6 +201,7 @@ def close_channel(
     fault: tl.tensor,
     report: tl.tensor,
     op: tl.tensor,
+    call: tl.tensor,
     RANKS: tl.constexpr,
 ) -> None:
     """After a barrier."""
@@ -181,6 +221,7 @@ def close_channel(
             tl.store(window + peers + MISSING, missing, news)
             tl.store(report + REPORT_MISSING, missing)
             tl.store(report + REPORT_OP, op)
+            tl.store(report + REPORT_CALL, call)
             tl.store(report + REPORT_SEQUENCE, tl.load(window + LAUNCHES, volatile=True))
             tl.debug_barrier()
             everyone = ranks * 0

@@ -20,7 +20,7 @@ _BLOCKS_PER_SM, _SM_REGISTERS = 4, 1 << 16
 _STREAMED = tl.constexpr("evict_first")  # keeps the mailboxes in the cache
 _ELEMENTS = {torch.bfloat16: tl.bfloat16, torch.float16: tl.float16, torch.float32: tl.float32}
 _RUN_TIME = ["multicast", "rank", "launch_id", "op", "timeout_ticks", "controls", "mailboxes"]
-_RUN_TIME += ["tiles", "run", *(f"end{owner}" for owner in range(8))]
+_RUN_TIME += ["call", "tiles", "run", *(f"end{owner}" for owner in range(8))]
 
 
 @triton.jit
@@ -89,8 +89,8 @@ def _escape_masks(words: tl.tensor, marker: tl.constexpr) -> tl.tensor:
 def rsag_kernel(
     source: tl.tensor, target: tl.tensor, window: tl.tensor, distances: tl.tensor,
     report: tl.tensor, multicast: tl.int64, rank: tl.int32, launch_id: tl.int32, op: tl.int32,
-    timeout_ticks: tl.int32, controls: tl.int32, mailboxes: tl.int32, tiles: tl.int32,
-    run: tl.int64, end0: tl.int64, end1: tl.int64, end2: tl.int64, end3: tl.int64,
+    call: tl.int32, timeout_ticks: tl.int32, controls: tl.int32, mailboxes: tl.int32,
+    tiles: tl.int32, run: tl.int64, end0: tl.int64, end1: tl.int64, end2: tl.int64, end3: tl.int64,
     end4: tl.int64, end5: tl.int64, end6: tl.int64, end7: tl.int64,
     RANKS: tl.constexpr, ROWS: tl.constexpr, WORDS: tl.constexpr, CONTROL: tl.constexpr,
     SLOT: tl.constexpr, ELEMENT: tl.constexpr, INTERLEAVE: tl.constexpr, MULTICAST: tl.constexpr,
@@ -124,9 +124,9 @@ def rsag_kernel(
         else:
             x = tl.load(source + begin * 4 + at, in_shard, 0, eviction_policy=_STREAMED)
         if turn == 0:
-            epoch, fault = channel.open_channel(team, peers, launch_id, RANKS)
+            epoch, fault = channel.open_channel(team, call, peers, launch_id, RANKS)
         elif turn % _TILES_PER_EPOCH == 0:
-            epoch, fault = channel.advance(team, peers, epoch, fault, RANKS)
+            epoch, fault = channel.advance(team, call, peers, epoch, fault, RANKS)
         slot = mailboxes * 4 + (tl.program_id(0) * 2 + (epoch & channel.EPOCH != 0)) * SLOT
         boxes = slot + turn % _TILES_PER_EPOCH * (ROWS * WORDS // 4 * 5)
         outbox, inbox = boxes + rank * WORDS + columns, window + boxes + rows * WORDS + columns
@@ -139,6 +139,7 @@ def rsag_kernel(
                 noted = channel.unless(fault, _escape_masks(sent, channel.ESCAPE) != 0)
                 ours, note = notes + rank * (WORDS // 4), _escape_masks(x, channel.SENTINEL)
                 _broadcast(window, peers, multicast * 4, ours, note, noted, others, MULTICAST)
+            fault = channel.await_calls(team, call, epoch, fault, RANKS)
             words, fault = channel.receive(team, inbox, in_shard & (others | MULTICAST), fault)
             if tl.max((words == channel.ESCAPE).to(tl.int32)) > 0:
                 theirs = window + notes + rows * (WORDS // 4)
@@ -156,23 +157,22 @@ def rsag_kernel(
         else:
             sent = channel.unless(fault, in_shard & others)
             tl.store(window + peers[:, None] + outbox, _escaped(x), sent)
+            fault = channel.await_calls(team, call, epoch, fault, RANKS)
             words, fault = channel.receive(team, inbox, in_ours & others, fault)
             total = _sum_in_order(tl.where(rows == rank, x, words), ELEMENT, RANKS)
             tl.store(target + at, total[None, :], in_ours, eviction_policy=_STREAMED)
         tile, turn = tile + tl.num_programs(0), turn + 1
 
-    tl.debug_barrier()  # one thread's signal counts for its whole block
-    if DEPENDENT:
-        channel.ptx("griddepcontrol.launch_dependents;")
+    tl.debug_barrier()
     if tl.program_id(0) == 0:
         fault = order_hash.extend(team, peers, order_hashes, launch_id, fault, RANKS)
-    channel.close_channel(team, peers, epoch, fault, report, op, RANKS)
+    channel.close_channel(team, peers, epoch, fault, report, op, call, RANKS)
 
 
 @dataclass(frozen=True)
 class RsagPlan:
     blocks: int
-    arguments: dict[str, object]  # all but the tensors, the rank's values, the op and launch id
+    arguments: dict[str, object]  # all but the tensors, and what tells the rank and the call
 
 
 def tile_widths(call: Call) -> list[int]:

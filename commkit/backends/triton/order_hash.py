@@ -4,9 +4,9 @@ import triton
 import triton.language as tl
 
 from commkit.backends.triton import channel
-from commkit.memory import workspace
+from commkit.memory import reports
 
-REORDERED = tl.constexpr(workspace.REORDERED)
+REORDERED = tl.constexpr(reports.REORDERED)
 COUNT_BITS, COUNT = tl.constexpr(16), tl.constexpr((1 << 16) - 1)
 HAD_PARTED = tl.constexpr(-(1 << 63))
 _STORE = tl.constexpr("st.relaxed.sys.global.b64")

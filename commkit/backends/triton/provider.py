@@ -18,6 +18,7 @@ from commkit.core.call import PACKET_BYTES, Call, Runner
 from commkit.core.catalog import CATALOG
 from commkit.core.op import traffic_of
 from commkit.core.shapes import round_up, split_evenly
+from commkit.core.signature import origin_of
 from commkit.group.group import Group, refuse_during_capture
 from commkit.group.resource import Resource
 from commkit.kernels.compiler import MIN_CAPABILITY
@@ -46,21 +47,24 @@ class _Views(Resource):
         return (address - self.own) // PACKET_BYTES
 
 
-def _half(call: Call, group: Group, op: str = "") -> Runner:
-    """`op` is what an error names, if the call is a part of it."""
+def _half(call: Call, group: Group) -> Runner:
     from commkit.backends.triton.kernel import plan, rsag_kernel, tile_widths
 
     views = group.resource(_Views, lambda: _Views(group))
     workspace, multicast = views.workspace, views.workspace.window.multicast
     pdl = group.config.pdl and group.topology.capability >= 90
     launch = plan(call, launcher_of(group).target.hardware, workspace.layout, bool(multicast), pdl)
+    origin = origin_of(call)
+    call_hash = origin.kernel_hash(salt=0)
+    workspace.reporter.bound[call_hash] = origin
     arguments = launch.arguments | {
         "window": views.window,
         "distances": views.distances,
         "report": workspace.report_words,
         "multicast": views.distance(multicast),
         "rank": group.rank,
-        "op": CATALOG[op or call.op].id,
+        "op": CATALOG[origin.op].id,
+        "call": ctypes.c_int32(call_hash).value,
         "timeout_ticks": workspace.timeout_ticks,
         "launch_pdl": pdl,
     }
@@ -80,7 +84,7 @@ def _half(call: Call, group: Group, op: str = "") -> Runner:
         words = (t.view(-1).view(torch.int32) if t.numel() else views.window for t in (x, out))
         with torch.cuda.device(group.device):
             stream = torch_private.current_stream(group.device.index)
-            launch_id = ctypes.c_int32(workspace.next_launch_id(stream)).value
+            launch_id = ctypes.c_int32(workspace.next_launch_id(stream, call_hash, origin)).value
             rsag_kernel[(launch.blocks,)](*words, launch_id=launch_id, **arguments)
 
     return run
@@ -89,8 +93,8 @@ def _half(call: Call, group: Group, op: str = "") -> Runner:
 def _all_reduce(call: Call, group: Group) -> Runner:
     packets = call.numel // call.pack
     whole = call._replace(rows=packets, columns=call.pack, counts=split_evenly(packets, group.size))
-    scatter = _half(whole.part("token_reduce_scatter"), group, call.op)
-    gather = _half(whole.part("token_all_gather"), group, call.op)
+    scatter = _half(whole.part("token_reduce_scatter", origin=origin_of(call)), group)
+    gather = _half(whole.part("token_all_gather", origin=origin_of(call)), group)
 
     def run(x: Tensor, out: Tensor) -> None:
         shard = x.new_empty(whole.sizes()[group.rank])
@@ -110,6 +114,7 @@ def _padded(run: Runner, width: int, wide: int, x: Tensor, out: Tensor) -> None:
 class TritonRsagBackend(BuiltIn):
     name = "triton_rsag"
     algorithms = ("rsag",)
+    checks_calls = True
     natives: ClassVar[dict[str, Callable[[Call, Group], Runner]]] = {
         "all_reduce": _all_reduce,
         **dict.fromkeys(("token_reduce_scatter", "token_all_gather", "all_gather"), _half),

@@ -18,7 +18,6 @@ from commkit.integrations.vllm import fused_op, hooks
 from commkit.integrations.vllm.overrides import overriding
 from commkit.selection.router import router_of
 
-_EARLY_TOKENS = 16  # up to which vLLM's own all-reduce lets the next kernel start
 _logger = init_logger("vllm.commkit")  # under vLLM's, so that it shows with its level and format
 
 
@@ -55,6 +54,7 @@ class CommkitCommunicator(CudaCommunicator):
             self._group = self._adopt(kind)
 
     def _adopt(self, kind: str) -> Group:
+        config.log.parent = _logger  # warnings of a stall belong in the engine's log
         if envs.VLLM_BATCH_INVARIANT:
             config.DEFAULTS["COMMKIT_DETERMINISTIC"] = "1"
         dtype, tokens, width = _limits(self.world_size)
@@ -68,7 +68,7 @@ class CommkitCommunicator(CudaCommunicator):
             what += " and the fused norm"
         if self.global_rank == 0:
             provider = router_of(group).choose(Call("all_reduce", dtype, group.size, 1, 8)).backend
-            mode = ", deterministic" * group.config.deterministic
+            mode = ", deterministic" if group.config.deterministic else ""
             text = "commkit %s runs the %s group's %s on %s (%s%s)"
             _logger.info(text, commkit.__version__, kind, what, provider, group.topology, mode)
         return group
@@ -76,8 +76,7 @@ class CommkitCommunicator(CudaCommunicator):
     def all_reduce(self, input_: Tensor) -> Tensor:
         if self._group is None:
             return super().all_reduce(input_)
-        early = (input_.dim() == 2 and len(input_) <= _EARLY_TOKENS) or None
-        return commkit.all_reduce(input_, self.cpu_group, early_signal=early)
+        return commkit.all_reduce(input_, self.cpu_group)
 
     def all_gather(self, input_: Tensor, dim: int = -1) -> Tensor:
         if self._group is None:

@@ -55,7 +55,7 @@ def plan(call: Call, protocol: str, target: Target) -> Plan:
     return found
 
 
-@lru_cache(1 << 15)
+@lru_cache(4096)
 def plan_or_refusal(largest: Call, protocol: str, target: Target) -> Plan | str:
     if refusal := why_no_float_sum(largest):
         return refusal

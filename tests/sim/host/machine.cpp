@@ -26,7 +26,7 @@ constexpr int kDeadlockSweeps = 200, kDeadlockSweepsWithClock = 20000;
 
 enum Kind { kInput, kOutput, kWindow, kMulticast, kReport };
 struct Region { u64 begin, bytes; int rank; Kind kind; };
-struct Counts { u64 sent_bytes, trips, peer_changes, alias_fences, late_sends; };
+struct Counts { u64 sent_bytes, trips, peer_changes, alias_fences; };
 struct Launch {
   void (*entry)(const void*);
   std::vector<char> args;
@@ -323,7 +323,6 @@ void store(u32* at, const u32* words, int count, Order order) {
   const Region& region = shared_region_of(at, count);
   const bool remote = region.kind == kWindow && region.rank != block->stream->rank;
   if (remote) launch().counts->sent_bytes += 4 * count;
-  launch().counts->late_sends += remote && block->signalled;
   if (remote && count > 1) {
     const bool changes = block->peer >= 0 && block->peer != region.rank;
     launch().counts->peer_changes += changes && block->peer_since == block->passed;
@@ -353,7 +352,6 @@ void store(u64* at, u64 value) {
   u32* words = reinterpret_cast<u32*>(at);
   const bool remote = shared_region_of(words, 2).rank != block->stream->rank;
   if (remote) launch().counts->sent_bytes += 8;
-  launch().counts->late_sends += remote && block->signalled;
   block->pending[words] = {value, thread_index(), block->passed, remote, launch().number, 8};
   ++machine->progress;
 }

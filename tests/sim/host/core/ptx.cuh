@@ -68,6 +68,7 @@ inline void store_relaxed(u32* at, u32 word, bool when = true) {
   if (when) sim::store(at, &word, 1, sim::kRelaxed);
 }
 inline u64 load_relaxed(const u64* at, bool when = true) { return when ? sim::load(at) : 0; }
+inline u64 load_acquire(const u64* at) { return load_relaxed(at); }
 inline void store_relaxed(u64* at, u64 value, bool when = true) {
   if (when) sim::store(at, value);
 }

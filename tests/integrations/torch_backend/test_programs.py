@@ -1,7 +1,5 @@
 """torch.distributed and its clients on the backend "commkit"."""
 
-import contextlib
-import copy
 import functools
 import itertools
 import os
@@ -16,23 +14,8 @@ from helpers import captured, device, rank, size
 
 import commkit
 from commkit.dispatch import eager
-from commkit.group.membership import live_groups
 from commkit.testing import Ranks
-
-
-@contextlib.contextmanager
-def ours():
-    """A group, and the names of the ops that commkit then runs."""
-    group, seen, real = dist.new_group(backend="commkit"), set(), eager.run
-    with mock.patch.object(eager, "run", lambda op, *rest: (seen.add(op.name), real(op, *rest))[1]):
-        yield group, seen
-    before = len(live_groups())
-    dist.destroy_process_group(group)
-    assert len(live_groups()) < before
-
-
-def numbers(*values):
-    return torch.tensor(values, dtype=torch.float32, device=device())
+from integrations.torch_backend.groups import numbers, ours
 
 
 def every_call(async_op):
@@ -76,7 +59,6 @@ def every_call(async_op):
         assert commkit.all_reduce(numbers(1), group).item() == 3
         dist.barrier(group)
 
-        # These have no op of commkit's.
         total, share = torch.ones(1), torch.zeros(1)
         dist.reduce(total, 1, group=group)
         dist.scatter(share, list(torch.arange(3.0).split(1)) if r == 0 else None, 0, group)
@@ -94,7 +76,7 @@ def every_call(async_op):
         ):
             work.wait()
         assert ring[1][1].unique().tolist() == [(r - 1) % 3]
-    assert seen >= {"all_reduce", "broadcast", "all_gather_into_tensor", "all_to_all_single"}
+    assert seen >= {"all_reduce", "broadcast", "reduce", "scatter", "all_to_all_single"}
 
 
 @pytest.mark.parametrize("async_op", [False, True])
@@ -140,40 +122,11 @@ def with_a_mesh():
             lambda x: functional.all_reduce(x, "sum", mesh), backend="aot_eager"
         )
         assert compiled(numbers(1)).item() == 2
-    assert seen >= {"all_reduce", "token_reduce_scatter", "all_gather_into_tensor"}
+    assert seen >= {"all_reduce", "reduce_scatter_tensor", "all_gather_into_tensor"}
 
 
 def test_dtensor_and_functional_collectives(ranks):
     ranks(2).run(with_a_mesh)
-
-
-def gradients(kind):
-    from torch.distributed.fsdp import fully_shard
-    from torch.distributed.tensor import DeviceMesh
-
-    torch.manual_seed(0)
-    layers = torch.nn.Sequential(torch.nn.Linear(8, 15), torch.nn.Tanh(), torch.nn.Linear(15, 4))
-    x = torch.randn(size(), 5, 8)[rank()]
-
-    def step(group, where):
-        model = copy.deepcopy(layers).to(where)
-        if kind == "ddp":
-            model = torch.nn.parallel.DistributedDataParallel(model, process_group=group)
-        else:
-            for part in (model[0], model[2], model):
-                fully_shard(part, mesh=DeviceMesh.from_group(group, where))
-        model(x.to(where)).square().sum().backward()
-        return [getattr(p.grad, "_local_tensor", p.grad).cpu() for p in model.parameters()]
-
-    with ours() as (group, seen):
-        exact = {"rtol": 0, "atol": 0} if device() == "cpu" else {}  # a GPU's matmul differs
-        torch.testing.assert_close(step(group, device()), step(dist.group.WORLD, "cpu"), **exact)
-    return seen
-
-
-@pytest.mark.parametrize(("kind", "op"), [("ddp", "all_reduce"), ("fsdp", "token_reduce_scatter")])
-def test_a_training_step_gives_gloos_gradients(ranks, kind, op):
-    assert op in ranks(2).run(gradients, kind)[0]
 
 
 def test_it_needs_no_import():
