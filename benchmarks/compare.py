@@ -158,7 +158,7 @@ def measure() -> dict[str, Any]:
 
 def automatic_choice(cell: Cell) -> str:
     if cell.op == "send":
-        return "a link"
+        return "a pair"
     if cell.op in ROUND_TRIPS:
         route = commkit.explain("moe_dispatch", (cell.tokens, cell.hidden), cell.dtype)
         return f"{route.backend}:{route.algorithm}"
@@ -201,6 +201,7 @@ def best_of(
             tried[str(variant)] = {"us": None, "note": "hung" if hang else "raised an error"}
     row = {"op": cell.op, "ranks": cell.ranks, "tokens": cell.tokens, "hidden": cell.hidden}
     row |= {"dtype": str(cell.dtype).removeprefix("torch."), "shared_gpu": cell.shared_gpu}
+    row["link"] = "host" if cell.through_host else "best"
     if library == "commkit, named":
         return [
             row | {"library": f"commkit {v.split()[0]}"} | result for v, result in tried.items()
@@ -227,6 +228,9 @@ def main() -> None:
     parser.add_argument(
         "--try-all", action="store_true", help="also variants that hang on a shared GPU"
     )
+    parser.add_argument(
+        "--link", choices=("best", "host"), default="best", help="host: as without peer access"
+    )
     parser.add_argument("--json", type=Path)
     args = parser.parse_args()
     if not torch.cuda.device_count():
@@ -238,12 +242,18 @@ def main() -> None:
     hung: set[object] = set()
     for size in args.ranks:
         shared = torch.cuda.device_count() < size
-        with Ranks(size, env=shared_gpu_env(size) | NCCL_AT_ITS_BEST) as ranks:
+        env, through_host = shared_gpu_env(size) | NCCL_AT_ITS_BEST, args.link == "host"
+        if through_host:
+            env["NCCL_P2P_DISABLE"] = "1"
+            env.pop("NCCL_MAX_CTAS", None)  # each variant has its own
+        with Ranks(size, env=env) as ranks:
             versions = ranks.run(describe)[0]
             for op, hidden, tokens in itertools.product(args.ops, args.hidden, args.tokens):
                 if op.startswith(("token_", "all_to")) and tokens % size:
                     continue  # NCCL splits evenly
-                cell = Cell(op, size, tokens, hidden, getattr(torch, args.dtype), shared)
+                cell = Cell(
+                    op, size, tokens, hidden, getattr(torch, args.dtype), shared, through_host
+                )
                 for library in args.libraries:
                     found = best_of(ranks, library, cell, hung, args.try_all)
                     rows += [row | {"versions": versions} for row in found]

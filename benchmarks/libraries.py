@@ -8,6 +8,7 @@ from typing import Any
 from unittest import mock
 
 import experts
+import host_link
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -221,7 +222,7 @@ def _torch_buffer() -> Tensor:
     return _symmetric_memory[-1][0]  # type: ignore[index]
 
 
-def torch_private(variant: Variant, cell: Cell, problem: Problem, rank: int) -> Run:
+def _torch(variant: Variant, cell: Cell, problem: Problem, rank: int) -> Run:
     x, ops, name = problem.inputs[rank], torch.ops.symm_mem, dist.group.WORLD.group_name
     buffer, out = _like(x, _torch_buffer()), torch.empty_like(x)
     if variant.algorithm == "one_shot":
@@ -230,12 +231,22 @@ def torch_private(variant: Variant, cell: Cell, problem: Problem, rank: int) -> 
 
 
 @functools.cache
-def nccl_group() -> Any:
-    return dist.new_group(backend="nccl")
+def nccl_group(blocks: int = 0) -> Any:
+    """With so many blocks, or as many as NCCL chooses."""
+    host_link.keep_nccl_off_the_gpus_memory()
+    options = dist.ProcessGroupNCCL.Options()
+    if blocks:
+        options.config.min_ctas = options.config.max_ctas = blocks
+    return dist.new_group(backend="nccl", pg_options=options)
 
 
 def _nccl(variant: Variant, cell: Cell, problem: Problem, rank: int) -> Run:
-    x, out, group = problem.inputs[rank], torch.empty_like(problem.expected(rank)), nccl_group()
+    x, group = problem.inputs[rank], nccl_group(variant.blocks)
+    if cell.op == "all_reduce_rmsnorm":  # the norm is one kernel: commkit's, on a group of one rank
+        p = problem.params[rank]
+        norm = functools.partial(commkit.all_reduce_rms_norm, x, p.norm_weight, p.residual, (rank,))
+        return lambda: (dist.all_reduce(x, group=group), norm().norm)[1]
+    out = torch.empty_like(problem.expected(rank))
     if cell.op == "all_reduce":  # in place, which spares it the copy that the contract would need
         return lambda: (dist.all_reduce(x, group=group), x)[1]
     if cell.op == "all_gather":
@@ -250,7 +261,7 @@ def _nccl(variant: Variant, cell: Cell, problem: Problem, rank: int) -> Run:
 
         return gather_columns
     if cell.op == "broadcast":
-        return lambda: (dist.broadcast(x, problem.call.detail, group), x)[1]
+        return lambda: (dist.broadcast(x, problem.call.shared.root, group), x)[1]
     if cell.op == "send":  # from each even rank to the next
         move = dist.recv if rank % 2 else dist.send
         return lambda: (move(x, rank ^ 1, group), x)[1]
@@ -269,8 +280,8 @@ def _nccl(variant: Variant, cell: Cell, problem: Problem, rank: int) -> Run:
 def _nccl_window() -> Tensor:
     """torch's allocator for these needs multicast, so this calls NCCL itself."""
     library, device = ctypes.CDLL("libnccl.so.2"), torch.device("cuda", torch.cuda.current_device())
-    dist.all_reduce(torch.ones(1, device=device), group=nccl_group())
-    comm = ctypes.c_void_p(nccl_group()._get_backend(device)._comm_ptr())
+    dist.all_reduce(torch.ones(1, device=device), group=nccl_group(0))
+    comm = ctypes.c_void_p(nccl_group(0)._get_backend(device)._comm_ptr())
     memory, window, size = ctypes.c_void_p(), ctypes.c_void_p(), ctypes.c_size_t(MAX_MESSAGE_BYTES)
     if status := library.ncclMemAlloc(ctypes.byref(memory), size) or library.ncclCommWindowRegister(
         comm, memory, size, ctypes.byref(window), 1
@@ -281,7 +292,7 @@ def _nccl_window() -> Tensor:
 
 def _nccl_in_window(variant: Variant, cell: Cell, problem: Problem, rank: int) -> Run:
     """All in place."""
-    x, group = problem.inputs[rank], nccl_group()
+    x, group = problem.inputs[rank], nccl_group(0)
     whole = _like(problem.expected(rank) if cell.op == "token_all_gather" else x, _nccl_window())
     if cell.op == "all_reduce":
         whole.copy_(x)
@@ -309,7 +320,7 @@ BUILDERS = {
     "sglang": _sglang,
     "sglang push": _sglang_push,
     "flashinfer": _flashinfer,
-    "torch": torch_private,
+    "torch": _torch,
     "nccl": _nccl,
     "nccl window": _nccl_in_window,
 }

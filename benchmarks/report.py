@@ -82,6 +82,8 @@ def shown(row: Row | None) -> str:
 
 def print_report(rows: list[Row]) -> None:
     where = "on one {gpu} under MPS" if rows[0]["shared_gpu"] else "with one {gpu} each"
+    if rows[0].get("link") == "host":
+        where += ", through host memory"
     print(f"Microseconds a call, W ranks {where.format(**rows[0]['versions'])}.")
     for (op, hidden, dtype), cells in by_cell(rows).items():
         libraries = list(dict.fromkeys(name for cell in cells.values() for name in cell))

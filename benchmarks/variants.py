@@ -20,6 +20,7 @@ class Cell:
     hidden: int
     dtype: torch.dtype
     shared_gpu: bool
+    through_host: bool = False
 
 
 @dataclass(frozen=True)
@@ -27,16 +28,40 @@ class Variant:
     algorithm: str
     pdl: bool = False
     grid: float = 1.0  # the share of the library's usual blocks
+    blocks: int = 0  # NCCL's, if they are set
 
     def __str__(self) -> str:
-        return self.algorithm + " pdl" * self.pdl + f" grid x{self.grid}" * (self.grid != 1)
+        words = [self.algorithm]
+        if self.pdl:
+            words.append("pdl")
+        if self.grid != 1:
+            words.append(f"grid x{self.grid}")
+        if self.blocks:
+            words.append(f"{self.blocks} blocks")
+        return " ".join(words)
 
 
 def _all(algorithms: tuple[str, ...], grids: tuple[float, ...] = (1.0,)) -> list[Variant]:
     return [Variant(*each) for each in itertools.product(algorithms, (False, True), grids)]
 
 
+def _through_host(library: str, cell: Cell) -> list[Variant]:
+    """The other libraries need peer access."""
+    if library == "commkit":
+        return [Variant("auto", True)]
+    if library == "commkit, named":
+        return [Variant(f"pinned:{name}", True) for name in ("one_shot", "two_shot", "copies")]
+    if library != "nccl" or cell.op not in (*DIRECT, "all_reduce_rmsnorm", "broadcast", "send"):
+        return []
+    fixed = [Variant("default", blocks=count) for count in (2, 4, 8, 16, 32)]
+    if cell.shared_gpu:  # more would not all be resident
+        return [variant for variant in fixed if variant.blocks * cell.ranks <= 64]
+    return [Variant("default"), *fixed]
+
+
 def variants(library: str, cell: Cell) -> list[Variant]:
+    if cell.through_host:
+        return _through_host(library, cell)
     op, norms = cell.op, ("all_reduce", "all_reduce_rmsnorm")
     if library == "commkit" or (library == "commkit, early" and op in EARLY):
         return [Variant("auto", True)]

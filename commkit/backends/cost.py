@@ -29,6 +29,16 @@ LINKS = {
 }
 
 
+_SHARED_HOST_LINK = Link(1.5, 50e3)  # PCIe 5, for all ranks of one GPU together
+
+
+def host_link_of(topology: Topology) -> Link:
+    """Between one rank and host memory, in each direction."""
+    if topology.link == "shared":
+        return Link(_SHARED_HOST_LINK.trip_us, _SHARED_HOST_LINK.bytes_per_us / topology.size)
+    return LINKS["pcie"]
+
+
 def link_of(topology: Topology) -> Link:
     link = LINKS[topology.link]
     if topology.link == "shared":

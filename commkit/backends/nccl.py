@@ -18,6 +18,7 @@ from commkit.group.group import Group, is_capturing
 
 _BASE_US = 8.0  # with a ring's trips, the published 15 to 18 us on 8 Hopper GPUs
 _EFFICIENCY, _TRIPS_PER_PEER = 0.95, 0.2  # estimates
+_THROUGH_HOST_MEMORY = 0.65  # its efficiency there, measured with ranks on one GPU
 
 
 class NcclBackend(DistributedBackend):
@@ -30,6 +31,9 @@ class NcclBackend(DistributedBackend):
     def estimate_us(self, call: Call, algorithm: str, group: Group) -> float | None:
         topology, link = group.topology, cost.link_of(group.topology)
         sent = traffic_of(call).sent
+        efficiency = _EFFICIENCY
+        if topology.crosses_host_memory:
+            link, efficiency = cost.host_link_of(topology), _THROUGH_HOST_MEMORY
         if topology.link != "shared" and not call.counts:
             sent = min(sent, 2 * call.nbytes)  # a ring passes a broadcast on
         if topology.link == "network" and call.traits.takes_uneven_rows:
@@ -48,7 +52,7 @@ class NcclBackend(DistributedBackend):
             link = cost.Link(link.trip_us, rate)
         else:
             trips = min(group.size - 1, 16)
-        wire = cost.transfer_us(link, trips, sent, _EFFICIENCY)
+        wire = cost.transfer_us(link, trips, sent, efficiency)
         return _BASE_US + wire + self.ordering_us(call, algorithm, group)
 
     def communicator(self, group: Group) -> NcclCommunicator:

@@ -29,7 +29,7 @@ _EFFICIENCIES: dict[str, dict[str, float]] = {
 }
 
 
-def why_no_peer_memory(group: Group) -> str | None:
+def why_not_on_one_host(group: Group) -> str | None:
     topology = group.topology
     if not topology.on_gpu:
         return NEEDS_CUDA
@@ -37,7 +37,13 @@ def why_no_peer_memory(group: Group) -> str | None:
         return f"it works within one host, and the group spans {len(topology.hosts)}"
     if topology.size > MAX_RANKS_ON_HOST:
         return f"it takes up to {MAX_RANKS_ON_HOST} ranks, not {topology.size}"
-    if not topology.peer_access:
+    return None
+
+
+def why_no_peer_memory(group: Group) -> str | None:
+    if reason := why_not_on_one_host(group):
+        return reason
+    if not group.topology.peer_access:
         return "some GPUs have no peer access; see `nvidia-smi topo -p2p w`, and ACS or the IOMMU"
     return None
 

@@ -19,6 +19,7 @@ from commkit.core.size_classes import size_classes_up_to
 from commkit.errors import CommError
 from commkit.fusions.params import FusionOp, FusionParams
 from commkit.kernels import compiler, plans
+from commkit.kernels.specs import pinned
 
 _USUAL_SMS = {80: 108, 86: 84, 89: 142, 90: 132, 100: 148, 103: 148, 120: 188}
 _LINKS = "nvlink", "pcie", "shared"  # NVSwitch has the kernels of the first
@@ -58,6 +59,8 @@ def sources_for(calls: list[Call], target: plans.Target) -> set[str]:
         providers.append(MnnvlBackend())
     classes = {each for call in calls for each in size_classes_up_to(call)}
     found = [p.plan(call, a, target) for p in providers for a in p.algorithms for call in classes]
+    if target.ranks <= MAX_RANKS_ON_HOST:
+        found += [plan for call in classes for plan in pinned.all_plans(call, target)]
     return {plan.kernel.source for plan in found if isinstance(plan, plans.Plan)}
 
 

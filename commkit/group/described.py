@@ -17,8 +17,10 @@ _A100 = Member("", gpu="NVIDIA A100-SXM4-80GB", capability=80, sms=108)
 _H100 = Member("", gpu="NVIDIA H100 80GB HBM3", capability=90, sms=132, nvswitch=True)
 _GB200 = Member("", gpu="NVIDIA GB200", capability=100, sms=152, nvswitch=True, clique="rack")
 _L40S = Member("", gpu="NVIDIA L40S", capability=89, sms=142)
-_RTX4090 = Member("", gpu="NVIDIA GeForce RTX 4090", capability=89, sms=128)
 _FIRST_FOUR = tuple(f"GPU-{index}" for index in range(4))
+_RTX4090 = Member(
+    "", gpu="NVIDIA GeForce RTX 4090", capability=89, sms=128, no_access_to=_FIRST_FOUR
+)
 
 
 def _hosts(hosts: int, gpus_each: int, gpu: Member) -> Topology:
@@ -30,7 +32,7 @@ TOPOLOGIES = {
     **{f"{gpus}xH100-nvswitch": _hosts(1, gpus, _H100) for gpus in (2, 4, 8)},
     "4xA100-nvlink": _hosts(1, 4, replace(_A100, nvlink_to=_FIRST_FOUR)),
     **{f"{gpus}xL40S-pcie": _hosts(1, gpus, _L40S) for gpus in (2, 4, 8)},
-    "2xRTX4090-no-p2p": _hosts(1, 2, replace(_RTX4090, no_access_to=_FIRST_FOUR)),
+    **{f"{gpus}xRTX4090-no-p2p": _hosts(1, gpus, _RTX4090) for gpus in (2, 4)},
     "2x8xH100-network": _hosts(2, 8, _H100),
     "GB200-nvl72": _hosts(18, 4, _GB200),
 }

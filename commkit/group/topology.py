@@ -79,8 +79,13 @@ class Topology:
 
     @property
     def p2p_off_by(self) -> str:
-        """Ranks on one GPU need no peer access."""
-        return "" if self.link == "shared" else max(member.p2p_off_by for member in self.members)
+        return max(member.p2p_off_by for member in self.members)
+
+    @property
+    def crosses_host_memory(self) -> bool:
+        """Whether the GPUs of one host can reach each other only through its memory."""
+        has_no_access = bool(self.p2p_off_by) or not self.peer_access
+        return self.on_gpu and len(self.hosts) == 1 and has_no_access
 
     @property
     def multicast_off_by(self) -> str:

@@ -65,6 +65,7 @@ class WindowView(NamedTuple):
     multicast: int = 0
     report: int = 0
     timeout_ticks: int = 0
+    state: int = 0
 
 
 # Puts a runner's operands into the kernel's arguments, before each launch.
@@ -94,16 +95,8 @@ class Launch(NamedTuple):
         return addresses
 
 
-class KernelSpec(ABC):
-    """The kernels of one op: which serves a size class, and what it is given."""
-
-    def protocols(self, call: Call) -> tuple[str, ...]:
-        """The algorithms that have a kernel of their own. All other names share one."""
-        return ()
-
-    @abstractmethod
-    def kernel(self, largest: Call, protocol: str, target: Target) -> Kernel:
-        """The kernel of a size class. UnsupportedError says why there is none."""
+class Launching(ABC):
+    """What a kernel is given."""
 
     def extent(self, call: Call, kernel: Kernel) -> tuple[int, list[int]]:
         """The kernel's elements in a row, and in each shard."""
@@ -117,11 +110,23 @@ class KernelSpec(ABC):
         """Sets the arguments that the call's launches share, and returns what sets the rest."""
 
 
+class KernelSpec(Launching):
+    """The kernels of one op, and which serves a size class."""
+
+    def protocols(self, call: Call) -> tuple[str, ...]:
+        """The algorithms that have a kernel of their own. All other names share one."""
+        return ()
+
+    @abstractmethod
+    def kernel(self, largest: Call, protocol: str, target: Target) -> Kernel:
+        """The kernel of a size class. UnsupportedError says why there is none."""
+
+
 @dataclass(frozen=True, eq=False)
 class Plan:
     """What all calls of a size class share."""
 
-    spec: KernelSpec
+    spec: Launching
     kernel: Kernel
     pool: Pool
     most_blocks: int
@@ -141,7 +146,7 @@ class Plan:
         args.slot_bytes, args.tiles_per_epoch = pool.slot_bytes, self.tiles_per_epoch
         args.window[:] = view.addresses[view.rank :] + view.addresses[: view.rank]
         args.multicast, args.report = view.multicast, view.report
-        args.timeout_ticks = view.timeout_ticks
+        args.timeout_ticks, args.state = view.timeout_ticks, view.state
         return args
 
     @cached_property

@@ -15,7 +15,7 @@ from commkit.core.catalog import OP_NAMES
 from commkit.errors import CommError
 from commkit.group.group import Group
 from commkit.group.resource import Resource
-from commkit.memory.layout import POOLS, calls_offset, lay_out
+from commkit.memory.layout import POOLS, Layout, calls_offset, lay_out
 from commkit.memory.reports import MISMATCH, MOST_RANKS, Report, Reporter, differing_calls, ranks_in
 from commkit.memory.vmm import VmmWindow
 from commkit.memory.window import Window
@@ -60,7 +60,7 @@ class Workspace(Resource):
 
     def __init__(self, group: Group, window: Window) -> None:
         self.group, self.window = group, window
-        self.layout = lay_out(workspace_bytes(group), group.size)
+
         self.reporter = Reporter(group)
         # Set during a self-test, whose fault rejects a provider and spares the group.
         self.trial_seconds: float | None = None
@@ -79,15 +79,28 @@ class Workspace(Resource):
             raise
         group.watchdog.watch(self._read_report)
 
+    @property
+    def layout(self) -> Layout:
+        return lay_out(workspace_bytes(self.group), self.group.size)
+
+    @property
+    def state(self) -> int:
+        """The address of the header that counts this rank's launches."""
+        return self.window.addresses[self.group.rank]
+
+    def clear(self) -> None:
+        """Puts this rank's memory as kernels first expect it, on the current stream."""
+        own = self.state
+        memory = cuda.as_tensor(own, self.window.nbytes, self.group.device)
+        memory[: self.layout.mailboxes].zero_()
+        memory[self.layout.mailboxes :].fill_(0xFF)
+        distances = [(address - own) // PACKET_BYTES for address in self.window.addresses[:8]]
+        table = memory[DISTANCES:].view(torch.int64)[: len(distances)]
+        table.copy_(torch.tensor(distances, device="cpu"))
+
     def reset(self) -> None:
         def fill() -> None:
-            own = self.window.addresses[self.group.rank]
-            memory = cuda.as_tensor(own, self.window.nbytes, self.group.device)
-            memory[: self.layout.mailboxes].zero_()
-            memory[self.layout.mailboxes :].fill_(0xFF)
-            distances = [(address - own) // PACKET_BYTES for address in self.window.addresses[:8]]
-            table = memory[DISTANCES:].view(torch.int64)[: len(distances)]
-            table.copy_(torch.tensor(distances, device="cpu"))
+            self.clear()
             # Not the whole device, where a receive may be waiting for what this set-up leads to.
             torch.cuda.current_stream(self.group.device).synchronize()
             ctypes.memset(ctypes.addressof(self.report), 0, Report.waited_ns.offset)
@@ -101,7 +114,7 @@ class Workspace(Resource):
         return math.ceil((self.trial_seconds or self.group.config.timeout) / _TICK_SECONDS) + 2
 
     @property
-    def view(self) -> tuple[int, tuple[int, ...], int, int, int]:
+    def view(self) -> tuple[int, tuple[int, ...], int, int, int, int]:
         """The fields of a WindowView."""
         window, report = self.window, ctypes.addressof(self.report)
         return (
@@ -110,6 +123,7 @@ class Workspace(Resource):
             window.multicast,
             report,
             self.timeout_ticks,
+            self.state,
         )
 
     def next_launch_id(self, stream: int, call_hash: int, origin: Origin) -> int:
@@ -167,7 +181,7 @@ class Workspace(Resource):
         """Copies parts of the window beside running kernels. Returns whether they have arrived."""
         if not self.window.is_mapped:
             return False
-        own, deadline = self.window.addresses[self.group.rank], time.monotonic() + _COPY_SECONDS
+        own, deadline = self.state, time.monotonic() + _COPY_SECONDS
         with cuda.context(self.group.device), cuda.beside_captures():
             self._copy_stream = self._copy_stream or cuda.new_stream()
             for target, offset, nbytes in spans:

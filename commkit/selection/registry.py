@@ -18,6 +18,7 @@ _BUILT_IN = (
     "backends.shm:ShmBackend",
     "backends.ipc:IpcBackend",
     "backends.mnnvl:MnnvlBackend",
+    "backends.pinned:PinnedBackend",
     "backends.triton.provider:TritonRsagBackend",
     "backends.nvshmem:NvshmemBackend",
     "backends.nccl:NcclBackend",

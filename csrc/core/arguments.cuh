@@ -53,6 +53,7 @@ struct Team {
   u32 slot_bytes, tiles_per_epoch;
   char* window[kRanks];
   char* multicast;
+  char* state;  // on this GPU: our own window, unless the windows lie in host memory
   Report* report;
 };
 

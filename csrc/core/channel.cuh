@@ -15,14 +15,6 @@
 
 namespace commkit {
 
-// A channel's state is its last epoch, above the tag of the launch that is using it.
-constexpr u32 kEpoch = 1 << 16;
-constexpr u32 kOwnerTag = kEpoch - 1;
-
-DEVICE u32 around_ring(u32 from, u32 places) {
-  return from + places < kRanks ? from + places : from + places - kRanks;
-}
-
 class Channel {
   static constexpr u32 kBoxBytes = kThreads * sizeof(Packet);
 
@@ -31,8 +23,7 @@ class Channel {
   u32 offset_ = 0;  // of this thread's first mailbox for the current tile
   u32 barriers_ = 0;
   bool has_counted_ = false;
-  u64 own_order_hash_ = 0;
-  bool has_told_order_ = false;  // thread j of the first block follows rank_at(j)
+  Order order_;
 
  public:
   const Team& team;
@@ -67,8 +58,7 @@ class Channel {
 
   DEVICE bool has_begun_epoch() const { return tiles_ == 1; }
 
-  // What a rank announces in this epoch if its call is ours. The lap bit changes every two epochs.
-  DEVICE u32 own_call() const { return team.call | (epoch_ + kEpoch) / (2 * kEpoch) % 2; }
+  DEVICE u32 own_call() const { return call_in(team, epoch_); }
 
   // What `rank` has announced for this epoch, or for the one two before.
   DEVICE u32 call_of(u32 rank, bool when) const { return load_relaxed(called(0) + rank, when); }
@@ -128,7 +118,7 @@ class Channel {
   // After a barrier, so that every warp has opened.
   DEVICE void close() {
     if (tiles_ == 0) return;
-    extend_order_hash();
+    order_.extend(team, fault);
     if (RARELY(!has_listened && block_index() == 0)) compare_calls_without_waiting();
     store_relaxed(&control()->state, epoch_, thread_index() == 0 && !fault);
     if (RARELY(fault)) report_fault(team, fault, epoch_);
@@ -151,10 +141,7 @@ class Channel {
     const bool counts = leads && block_index() == 0;
     const bool counts_launch_id = counts && is_eager(team.launch_id);
     const u32 foreign = leads ? kOwnerTag : kOwnerTag & ~tag;
-    const bool follows = block_index() == 0 && thread_index() < kRanks;
-    own_order_hash_ = load_relaxed(control()->order_hash + team.rank, follows);
-    const u64 their_order_hash =
-        load_relaxed(control()->order_hash + rank_at(thread_index()), follows);
+    order_.look(team);
     const u32 seen = first_look(control()->entered);
 
     const auto [told, reported, launches, launch_id] = news.word;
@@ -173,11 +160,8 @@ class Channel {
     }
     announce_call();
     announce<false>(&Control::entered, epoch_);  // the last kernel's end has released its stores
-    tell_order_if_alike(their_order_hash, follows && !leads);
+    order_.tell_if_alike(team, fault);
   }
-
-  // Eight bits of the launch id and their complement, so that no tag holds all bits of another.
-  static DEVICE u32 owner_tag_of(u32 launch_id) { return (launch_id & 0xFF) * 0x101 ^ 0xFF00; }
 
   DEVICE void count_barriers() {
     if (!has_counted_) barriers_ = load_relaxed(control()->arrived + team.rank);
@@ -202,29 +186,6 @@ class Channel {
   DEVICE void compare_calls_without_waiting() {
     NO_UNROLL for (u32 rank = thread_index(); rank < kRanks && !fault; rank += kThreads) {
       if (has_called_otherwise(team, rank)) fault = found_here(team, kMismatch);
-    }
-  }
-
-  // At the start, since a kernel's end waits for its stores to cross the link. A peer that is in
-  // this launch already has found that we were alike, or it would have marked its hash.
-  DEVICE void tell_order_if_alike(u64 theirs, bool follows_peer) {
-    const u64 next = extended(own_order_hash_, team.launch_id);
-    has_told_order_ = follows_peer && !fault && (theirs == own_order_hash_ || theirs == next);
-    u64* told = control(follows_peer ? thread_index() : 0)->order_hash + team.rank;
-    store_relaxed(told, next, has_told_order_);
-  }
-
-  // The kernel's end waits for this, so the usual case has no branch.
-  DEVICE void extend_order_hash() {
-    UNROLL for (u32 first = 0; first < kRanks; first += kThreads) {
-      const u32 j = first + thread_index();
-      const bool is_due = block_index() == 0 && j < kRanks && !fault;
-      u64* told = control(j < kRanks ? j : 0)->order_hash + team.rank;
-      store_relaxed(told, extended(own_order_hash_, team.launch_id), is_due && j == 0);
-      if (RARELY(is_due && j > 0 && !(first == 0 && has_told_order_))) {
-        const u64* heard = control()->order_hash + rank_at(j);
-        fault = compare_order_hashes(team, own_order_hash_, heard, told);
-      }
     }
   }
 

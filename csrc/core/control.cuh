@@ -28,8 +28,26 @@ struct alignas(128) Control {
 DEVICE Header* header_of(const Team& team, u32 j = 0) {
   return reinterpret_cast<Header*>(team.window[j]);
 }
+// For the words that no peer touches. Atomics need them on this GPU.
+DEVICE Header* own_header_of(const Team& team) { return reinterpret_cast<Header*>(team.state); }
 DEVICE Control* control_of(const Team& team, u32 j = 0) {
   return reinterpret_cast<Control*>(team.window[j] + team.controls) + block_index();
+}
+
+// A channel's state is its last epoch, above the tag of the launch that is using it.
+constexpr u32 kEpoch = 1 << 16;
+constexpr u32 kOwnerTag = kEpoch - 1;
+
+// Eight bits of the launch id and their complement, so that no tag holds all bits of another.
+DEVICE u32 owner_tag_of(u32 launch_id) { return (launch_id & 0xFF) * 0x101 ^ 0xFF00; }
+
+// What a rank announces in an epoch if its call is ours. The lap bit changes every two epochs.
+DEVICE u32 call_in(const Team& team, u32 epoch) {
+  return team.call | (epoch + kEpoch) / (2 * kEpoch) % 2;
+}
+
+DEVICE u32 around_ring(u32 from, u32 places) {
+  return from + places < kRanks ? from + places : from + places - kRanks;
 }
 
 // Counters wrap.

@@ -68,7 +68,7 @@ OUT_OF_LINE u32 await_call(const Team& team, const u32* called, u32 expected) {
 // The first thread with a cause tells the host, and the peers unless it was told by one.
 OUT_OF_LINE void report_fault(const Team& team, u32 fault, u32 epoch) {
   Header* header = header_of(team);
-  if (fault == kSibling || atomic_or(&header->reported, 1)) return;
+  if (fault == kSibling || atomic_or(&own_header_of(team)->reported, 1)) return;
   const u32 told = load_acquire(&header->fault);
   NO_UNROLL for (u32 word = 0; word * 32 < kRanks; ++word) {
     const u32 missing =
@@ -85,7 +85,7 @@ OUT_OF_LINE void report_fault(const Team& team, u32 fault, u32 epoch) {
   }
   store_relaxed(&team.report->op, team.op);
   store_relaxed(&team.report->call, team.call);
-  store_relaxed(&team.report->sequence, load_relaxed(&header->launches));
+  store_relaxed(&team.report->sequence, load_relaxed(&own_header_of(team)->launches));
   store_release(&team.report->fault, told ? told : fault);
   NO_UNROLL for (u32 j = 0; !told && j < kRanks; ++j) {
     store_release(&header_of(team, j)->fault, fault);

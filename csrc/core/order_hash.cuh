@@ -43,4 +43,43 @@ OUT_OF_LINE u32 compare_order_hashes(const Team& team, u64 ours, const u64* hear
   return have_joined && !fault ? found_here(team, kReordered) : fault;
 }
 
+// One launch's three steps. In the first block, thread j follows the rank j places on.
+class Order {
+  u64 own_ = 0, theirs_ = 0;
+  bool has_told_ = false;
+
+  static DEVICE bool follows() { return block_index() == 0 && thread_index() < kRanks; }
+
+ public:
+  DEVICE void look(const Team& team) {
+    const u64* hashes = control_of(team)->order_hash;
+    own_ = load_relaxed(hashes + team.rank, follows());
+    theirs_ = load_relaxed(hashes + around_ring(team.rank, thread_index()), follows());
+  }
+
+  // At the start, since a kernel's end waits for its stores to cross the link. A peer that is in
+  // this launch already has found that we were alike, or it would have marked its hash.
+  DEVICE void tell_if_alike(const Team& team, u32 fault) {
+    const bool follows_peer = follows() && thread_index() > 0;
+    const u64 next = extended(own_, team.launch_id);
+    has_told_ = follows_peer && !fault && (theirs_ == own_ || theirs_ == next);
+    u64* told = control_of(team, follows_peer ? thread_index() : 0)->order_hash + team.rank;
+    store_relaxed(told, next, has_told_);
+  }
+
+  // After a barrier that follows `look`. The usual case has no branch.
+  DEVICE void extend(const Team& team, u32& fault) {
+    UNROLL for (u32 first = 0; first < kRanks; first += kThreads) {
+      const u32 j = first + thread_index();
+      const bool is_due = block_index() == 0 && j < kRanks && !fault;
+      u64* told = control_of(team, j < kRanks ? j : 0)->order_hash + team.rank;
+      store_relaxed(told, extended(own_, team.launch_id), is_due && j == 0);
+      if (RARELY(is_due && j > 0 && !(first == 0 && has_told_))) {
+        const u64* heard = control_of(team)->order_hash + around_ring(team.rank, j);
+        fault = compare_order_hashes(team, own_, heard, told);
+      }
+    }
+  }
+};
+
 }  // namespace commkit

@@ -9,7 +9,7 @@ constexpr u64 kWatchPeriodNs = 50'000;
 // One thread of a GPU at a time does this, so the report needs no atomics and no time counts twice.
 // Returns whether the host has cancelled the group.
 DEVICE bool keep_watch(const Team& team, u64 since_ns, u64 now) {
-  Header* header = header_of(team);
+  Header* header = own_header_of(team);
   if (now < load_relaxed(&header->watched_ns) + kWatchPeriodNs) return false;
   if (atomic_or(&header->watching, 1)) return false;
   Report* report = team.report;

@@ -20,7 +20,7 @@ from commkit.fusions.epilogues import QUANTISE
 from commkit.kernels import compiler, plans, specs
 from commkit.kernels.arguments import structure_of
 from commkit.kernels.kernel import csrc
-from commkit.kernels.specs import protocols_of
+from commkit.kernels.specs import pinned, protocols_of
 from commkit.kernels.tilings import Hardware
 
 SUM = call_of("all_reduce", (4096,), torch.bfloat16, 4)
@@ -46,6 +46,10 @@ def every_kernel(capability):
     found += [specs.plan(qk, name, local) for name in ("measure", "apply")]
     quantiser = Fusion(NO_SOURCE, QUANTISE.name, KernelPart("quant/fp8_static"))
     found.append(specs.plan(SUM.part("fused_all_reduce", fusion=quantiser), "none", local))
+    large = call_of("all_reduce", (512, 4096), torch.bfloat16, 4)
+    ops = "token_all_gather", "token_reduce_scatter"
+    for call in (SUM, large, *(call_of(op, (8, 64), torch.bfloat16, 4) for op in ops)):
+        found += pinned.all_plans(size_class(call), unicast)
     if capability in (90, 100):
         found += [specs.plan(SUM, algorithm, multicast) for algorithm in ("one_shot", "in_switch")]
     if capability == 120:

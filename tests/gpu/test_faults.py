@@ -24,6 +24,7 @@ from commkit.testing import RankError, Ranks
 
 pytestmark = pytest.mark.gpu
 OURS = ("ipc:one_shot", "ipc:two_shot", "ipc:staged", "triton_rsag")
+PINNED = ("pinned:one_shot", "pinned:two_shot", "pinned:copies")
 
 
 def without_rank_1(backend, replay, exits):
@@ -63,13 +64,13 @@ def report_to(folder, *args):
     (folder / str(rank())).write_text(str(without_rank_1(*args)))
 
 
-@pytest.mark.parametrize("backend", ["ipc:two_shot", "triton_rsag"])
+@pytest.mark.parametrize("backend", ["ipc:two_shot", "triton_rsag", *PINNED])
 @pytest.mark.parametrize("replay", [False, True])
 def test_a_rank_that_stops_calling_is_named(gpu, backend, replay):
     assert gpu(3).run(without_rank_1, backend, replay, False) == [2, None, 2]
 
 
-@pytest.mark.parametrize("backend", ["ipc:one_shot", "triton_rsag"])
+@pytest.mark.parametrize("backend", ["ipc:one_shot", "triton_rsag", "pinned:copies"])
 @pytest.mark.parametrize("replay", [False, True])
 def test_a_rank_that_exits_is_named(backend, replay, tmp_path, monkeypatch):
     monkeypatch.setattr("commkit.testing.ranks._GRACE_SECONDS", 30)
@@ -108,7 +109,7 @@ def every_bit_pattern():
     patterns = torch.arange(2**16, device="cuda").repeat_interleave(2).to(torch.int16)
     patterns = torch.cat([patterns, patterns[1:-7]]).view(torch.bfloat16)
     x = torch.zeros_like(patterns) if rank() else patterns
-    for backend in OURS:
+    for backend in OURS + PINNED:
         require_same_bits(backend, commkit.all_gather(x, backend=backend)[: len(x)], patterns)
         total = commkit.all_reduce(x, backend=backend)
         torch.testing.assert_close(total, patterns, rtol=0, atol=0, equal_nan=True)
@@ -259,7 +260,7 @@ def graphs_of_two_calls(xs, backend):
 
 def graphs_in_opposite_orders():
     xs = [full(value, 1 << 16) for value in (1, 100)]
-    for backend in OURS:
+    for backend in OURS + PINNED:
         with configured():
             twice(xs[0], backend)
             graphs = graphs_of_two_calls(xs, backend)
@@ -272,7 +273,7 @@ def graphs_in_opposite_orders():
 def ranks_that_capture_differently():
     xs = [full(value, 1 << 16) for value in (1, 100)]
     with configured():
-        for backend in OURS:
+        for backend in OURS + PINNED:
             twice(xs[0], backend)
             for _ in range(1 + rank()):
                 graphs = graphs_of_two_calls(xs, backend)

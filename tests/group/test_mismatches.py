@@ -133,7 +133,9 @@ def replayed(backend):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("backend", ["ipc:one_shot", "ipc:two_shot", "ipc:staged"])
+@pytest.mark.parametrize(
+    "backend", ["ipc:one_shot", "ipc:two_shot", "ipc:staged", "pinned:one_shot", "pinned:copies"]
+)
 def test_in_a_graph(gpu, backend):
     outcomes = gpu(2).run(replayed, backend)
     assert all(is_poisoned for is_poisoned, _ in outcomes)

@@ -1,5 +1,6 @@
 """The choice of provider on hardware that is described, not present."""
 
+import itertools
 from dataclasses import replace
 
 import pytest
@@ -59,8 +60,11 @@ def call(machine, op, tokens, dtype=torch.bfloat16):
         ("bridge", "all_reduce", 4096, "ipc:staged"),
         ("pcie", "all_reduce", 1, "ipc:one_shot"),
         ("pcie", "all_reduce", 8, "ipc:two_shot"),
-        ("pcie, no peer access", "all_reduce", 1, "nccl:native"),
-        ("pcie, no peer access", "fused_all_reduce", 64, "nccl:native"),
+        ("pcie, no peer access", "all_reduce", 1, "pinned:one_shot"),
+        ("pcie, no peer access", "fused_all_reduce", 64, "pinned:one_shot"),
+        ("pcie, no peer access", "all_reduce", 8192, "pinned:copies"),
+        ("4xRTX4090-no-p2p", "all_reduce", 32, "pinned:two_shot"),
+        ("4xRTX4090-no-p2p", "token_reduce_scatter", 8192, "pinned:copies"),
         ("infiniband", "all_reduce", 1, "hierarchical:default"),
         ("infiniband", "all_reduce", 256, "nccl:native"),
         ("infiniband", "all_reduce", 8192, "nccl:native"),
@@ -218,11 +222,24 @@ def test_one_ranks_word_that_peer_access_is_broken_counts(router, machine):
     distrusting = router(Topology((replace(first, p2p_off_by="NCCL_P2P_DISABLE=1"), *rest)))
     small = call(machine, "all_reduce", 1)
     assert distrusting.choose(small, "ipc").backend == "ipc"
-    if machine == "shared":
-        assert distrusting.choose(small).backend == "ipc"
-    else:
-        assert {option.backend for option in distrusting.ranking.contenders(small)} == {"nccl"}
-        assert "since NCCL_P2P_DISABLE=1" in distrusting.explain(small).reasons["ipc:one_shot"]
+    assert distrusting.choose(small).backend == "pinned"
+    assert not {"ipc", "mnnvl"} & {each.backend for each in distrusting.ranking.contenders(small)}
+    assert "since NCCL_P2P_DISABLE=1" in distrusting.explain(small).reasons["ipc:one_shot"]
+
+
+@pytest.mark.parametrize(("machine", "is_timed"), [("pcie", True), ("nvswitch", False)])
+def test_with_peer_access_pinned_must_be_measured_faster(router, machine, is_timed):
+    ranking, small = router(machine).ranking, call(machine, "all_reduce", 1)
+    assert ranking.choose(small)[0].backend == "ipc"
+    assert ("pinned" in {each.backend for each in ranking.contenders(small)}) == is_timed
+
+
+@pytest.mark.parametrize("machine", ["2xRTX4090-no-p2p", "4xRTX4090-no-p2p"])
+def test_without_peer_access_no_size_is_left_to_nccl(router, machine):
+    ops = "all_reduce", "fused_all_reduce", "token_all_gather", "token_reduce_scatter", "broadcast"
+    host = router(machine)
+    for op, power in itertools.product(ops, range(16)):
+        assert host.choose(call(machine, op, 2**power)).backend == "pinned", (op, power)
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 from unittest import mock
 
 import torch
@@ -24,7 +25,7 @@ from commkit.memory.layout import lay_out
 from commkit.memory.reports import Report
 
 HOST = Path(__file__).parent / "host"
-INPUT, OUTPUT, WINDOW, MULTICAST, REPORT = range(5)
+INPUT, OUTPUT, WINDOW, MULTICAST, REPORT, STATE = range(6)
 MULTICAST_ADDRESS = 1 << 60
 FLAGS = ["-std=c++20", "-shared", "-fPIC", "-ffp-contract=off", "-fno-strict-aliasing", "-w"]
 _built = tempfile.TemporaryDirectory(prefix="commkit-sim-")
@@ -69,6 +70,15 @@ class Queued:
     blocks: int = 0
 
 
+class Launch(NamedTuple):
+    rank: int
+    stream: int
+    source: str
+    args: bytes
+    grid: tuple  # blocks, threads, and blocks a cluster
+    counts: Counts
+
+
 def _tensors(*values):
     for value in values:
         if isinstance(value, torch.Tensor):
@@ -98,17 +108,20 @@ class Simulator:
     ):
         self.ranks, self.seed, self.headers = ranks, seed, headers or csrc()
         self._settings = (ctypes.c_uint64(seed), residency, timeout)
-        nbytes = megabytes << 20
-        layout = lay_out(nbytes, ranks)
-        self.target = plans.Target(ranks, Hardware(sms, 90), nbytes, multicast, paced)
-        self.layout = layout
-        self.windows = torch.full((ranks, nbytes // 4), -1, dtype=torch.int32)
-        self.windows[:, : layout.mailboxes // 4] = 0
-        if wrap_at is not None:
-            for window in self.windows:
-                start_counters_before(wrap_at, 2, window, layout, ranks)
+        self.target = plans.Target(ranks, Hardware(sms, 90), megabytes << 20, multicast, paced)
+        self._allocate(wrap_at)
         self.reports = [Report() for _ in range(ranks)]
         self._queued, self._launches, self._regions = [], [], []
+
+    def _allocate(self, wrap_at):
+        nbytes = self.target.workspace_bytes
+        self.layout = lay_out(nbytes, self.ranks)
+        self.windows = torch.full((self.ranks, nbytes // 4), -1, dtype=torch.int32)
+        self.windows[:, : self.layout.mailboxes // 4] = 0
+        self.states = []  # apart from the windows, where those are on the host
+        if wrap_at is not None:
+            for window in self.windows:
+                start_counters_before(wrap_at, 2, window, self.layout, self.ranks)
 
     def queue(
         self, case, algorithm="one_shot", *, ranks=None, stream=0, launch_id=None, problem=None
@@ -122,26 +135,41 @@ class Simulator:
             queued.results[rank], operands[rank] = _operands(problem, rank)
         if not problem.call.numel:
             return queued
-        queued.plan = plan = specs.plan(problem.call, algorithm, self.target)
         for rank in range(self.ranks) if ranks is None else ranks:
-            args, call = plan.arguments(self._view(rank)), problem.call_on(rank)
-            queued.blocks = plan.set_sizes(args, call)
-            plan.set_origin(args, origin_of(call))
-            queued.rows = args.rows
-            launch = plans.Launch(call, plan.kernel, args, rank, _Heap(operands, rank))
-            plan.spec.filler(launch)(*operands[rank])
             own_launch_id = launch_id[rank] if isinstance(launch_id, tuple) else launch_id
-            args.launch_id = own_launch_id or 2 * len(self._queued) + 1  # as if captured
+            own_launch_id = own_launch_id or 2 * len(self._queued) + 1  # as if captured
             queued.counts[rank] = Counts()
-            self._launches.append((rank, stream, queued, bytes(args), queued.counts[rank]))
+            self._issue(queued, algorithm, operands, rank, stream, own_launch_id)
             owner = rank if algorithm == "direct" else -1
             self._regions += [(x, owner, INPUT) for x in _tensors(*operands[rank])]
             self._regions += [(x, owner, OUTPUT) for x in _tensors(queued.results[rank])]
         return queued
 
+    def _plan(self, call, algorithm):
+        return specs.plan(call, algorithm, self.target)
+
+    def _issue(self, queued, algorithm, operands, rank, stream, launch_id):
+        queued.plan = plan = self._plan(queued.problem.call, algorithm)
+        call, heap = queued.problem.call_on(rank), _Heap(operands, rank)
+        args, queued.blocks = self._arguments(plan, call, self._view(rank), operands[rank], heap)
+        queued.rows, args.launch_id = args.rows, launch_id
+        self._launch(plan, args, queued.blocks, rank, stream, queued.counts[rank])
+
+    def _arguments(self, plan, call, view, operands, heap=None):
+        """With the blocks to launch."""
+        args = plan.arguments(view)
+        blocks = plan.set_sizes(args, call)
+        plan.set_origin(args, origin_of(call))
+        plan.spec.filler(plans.Launch(call, plan.kernel, args, view.rank, heap))(*operands)
+        return args, blocks
+
+    def _launch(self, plan, args, blocks, rank, stream, counts):
+        grid = blocks, plan.kernel.tiling.threads, plan.kernel.tiling.cluster
+        self._launches.append(Launch(rank, stream, plan.kernel.source, bytes(args), grid, counts))
+
     def run(self, check=True):
         sim = machine()
-        sources = list({queued.plan.kernel.source for _, _, queued, _, _ in self._launches})
+        sources = list({launch.source for launch in self._launches})
         with ThreadPoolExecutor(2) as pool:
             paths = pool.map(lambda source: compiled(source, self.headers), sources)
         kernels = {source: ctypes.CDLL(str(p)) for source, p in zip(sources, paths, strict=True)}
@@ -153,17 +181,17 @@ class Simulator:
         for rank, window in enumerate(self.windows):
             region(window.data_ptr(), window.nbytes, rank, WINDOW)
             region(ctypes.addressof(self.reports[rank]), ctypes.sizeof(Report), rank, REPORT)
+        for rank, state in enumerate(self.states):
+            region(state.data_ptr(), state.nbytes, rank, STATE)
         region(MULTICAST_ADDRESS, self.windows[0].nbytes, -1, MULTICAST)
         for x, rank, kind in self._regions:
             last = sum(
                 (size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True)
             )
             region(x.data_ptr(), (last + 1) * x.itemsize if x.numel() else 0, rank, kind)
-        for rank, stream, launch, args, counts in self._launches:
-            plan = launch.plan
-            kernel, shape = kernels[plan.kernel.source], plan.kernel.tiling
+        for rank, stream, source, args, grid, counts in self._launches:
+            kernel = kernels[source]
             assert kernel.argument_bytes() == len(args)
-            grid = (launch.blocks, shape.threads, shape.cluster)
             nbytes = ctypes.c_uint64(len(args))
             sim.sim_launch(rank, stream, kernel.entry, args, nbytes, *grid, ctypes.byref(counts))
         error = sim.sim_run().decode()
@@ -181,6 +209,9 @@ class Simulator:
         for each in queued:
             for rank, result in each.results.items():
                 each.problem.check(rank, result)
+        self._check_windows()
+
+    def _check_windows(self):
         layout = self.layout
         mailboxes = self.windows[:, layout.mailboxes // 4 : layout.staging.mailboxes // 4]
         assert mailboxes.min() == mailboxes.max() == -1, "a mailbox was left full"
@@ -188,9 +219,9 @@ class Simulator:
     def _view(self, rank):
         addresses = tuple(window.data_ptr() for window in self.windows)
         multicast = MULTICAST_ADDRESS if self.target.multicast else 0
-        return plans.WindowView(
-            rank, addresses, multicast, ctypes.addressof(self.reports[rank]), 100
-        )
+        report = ctypes.addressof(self.reports[rank])
+        state = self.states[rank].data_ptr() if len(self.states) else addresses[rank]
+        return plans.WindowView(rank, addresses, multicast, report, 100, state)
 
 
 class _Heap:

@@ -71,15 +71,19 @@ def test_a_dispatch_keeps_no_token_of_another_call(algorithm):
         Case("all_reduce", (4, 2048)),
         Case("all_reduce", (40, 1024)),
         Case("fused_all_reduce", (4, 1024)),
-        Case("token_reduce_scatter", (4, 1024)),
     ],
-    ids=["wider", "longer", "fused", "a scatter"],
+    ids=["wider", "longer", "fused"],
 )
 @pytest.mark.parametrize("algorithm", ["one_shot", "staged"])
-def test_another_op_size_or_fusion(odd, algorithm):
+def test_another_size_or_fusion(odd, algorithm):
     for seed in range(3):
         _, (most, _) = run_with_one_odd_rank(SUM, odd, algorithm, seed)
         assert most.results[0].isnan().all()
+
+
+def test_another_op():
+    _, (most, _) = run_with_one_odd_rank(SUM, Case("all_gather", (4, 1024)), "one_shot", seed=1)
+    assert most.results[0].isnan().all()
 
 
 def test_calls_that_share_no_channel_time_out():

@@ -45,14 +45,9 @@ class AllReduceSpec(KernelSpec):
 
     def _row_kernel(self, call: Call, protocol: str, target: Target, choices: list[int]) -> Kernel:
         """A kernel with a cluster for each row where that fits, and otherwise a block."""
-        assert call.fusion
         packets = ceil_div(call.columns, call.pack)
         row_tiling = partial(tilings.row_tiling, target.hardware, call.rows, packets, choices)
-        # A cluster has room for two reductions, and a quantiser may take one.
-        reductions = EPILOGUES[call.fusion.epilogue].norms
-        if call.fusion.quantiser != NO_QUANTISER:
-            reductions += 1
-        may_cluster = reductions <= 2 and not call.widths and protocol != "staged"
+        may_cluster = fits_a_cluster(call) and protocol != "staged"
         try:
             kernel = _kernel(call, protocol, target, row_tiling(may_cluster=may_cluster))
             return fit(call, self, kernel, target).kernel
@@ -73,6 +68,15 @@ class AllReduceSpec(KernelSpec):
             args.inputs[:], args.outputs[:] = launch.locate(x, out)
 
         return fill_direct if launch.kernel.is_direct else input_and_output(args)
+
+
+def fits_a_cluster(call: Call) -> bool:
+    """A cluster has room for two reductions, and a quantiser may take one."""
+    assert call.fusion
+    reductions = EPILOGUES[call.fusion.epilogue].norms
+    if call.fusion.quantiser != NO_QUANTISER:
+        reductions += 1
+    return reductions <= 2 and not call.widths
 
 
 def _packet_choices(call: Call, protocol: str, target: Target) -> list[int]:

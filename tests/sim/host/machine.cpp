@@ -24,7 +24,7 @@ constexpr u64 kStackBytes = 64 << 10;
 constexpr u64 kIdleSweepNs = 1 << 20;
 constexpr int kDeadlockSweeps = 200, kDeadlockSweepsWithClock = 20000;
 
-enum Kind { kInput, kOutput, kWindow, kMulticast, kReport };
+enum Kind { kInput, kOutput, kWindow, kMulticast, kReport, kState };  // the last: windows are on the host
 struct Region { u64 begin, bytes; int rank; Kind kind; };
 struct Counts { u64 sent_bytes, trips, peer_changes, alias_fences; };
 struct Launch {
@@ -357,7 +357,9 @@ void store(u64* at, u64 value) {
 }
 
 u32 atomic_or(u32* at, u32 bits) {
-  shared_region_of(at, 1);
+  const auto is_state = [](const Region& region) { return region.kind == kState; };
+  const bool are_on_host = std::any_of(machine->regions.begin(), machine->regions.end(), is_state);
+  if (are_on_host != is_state(shared_region_of(at, 1))) fail("an atomic on host memory");
   const u32 old = *at;
   return *at |= bits, old;
 }

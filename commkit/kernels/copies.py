@@ -1,0 +1,165 @@
+"""Schedules for the copy engines, as pure functions. The driver and the simulator run the same.
+
+A message goes in pieces. In each round a rank copies one piece up to its own window while it copies
+the peers' last pieces down, and then all meet at a barrier. So two slots are enough, and as the
+last barrier frees both, a schedule needs no state and a graph can replay it.
+"""
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from commkit.core.call import PACKET_BYTES, Call
+from commkit.core.shapes import ceil_div, round_up, split_evenly
+from commkit.kernels.specs.pinned import shard_bytes
+from commkit.memory.pinned import COPY_SLOT_BYTES, COPY_SLOTS
+
+# The buffers, as places from the end of a list that starts with every rank's window.
+INPUT, OUTPUT, SCRATCH = -3, -2, -1
+_ROUND_BYTES = 300_000  # a link carries about so much in the time that a barrier takes
+_ALIGNMENT = 256
+
+
+class Span(NamedTuple):
+    buffer: int
+    offset: int
+    nbytes: int
+
+    def piece(self, index: int, piece_bytes: int) -> "Span":
+        start = index * piece_bytes
+        return Span(self.buffer, self.offset + start, max(0, min(piece_bytes, self.nbytes - start)))
+
+
+class Copy(NamedTuple):
+    target: Span
+    source: Span
+
+
+class Round(NamedTuple):
+    """Copies that may all run at once, and then a barrier."""
+
+    up: list[Copy]
+    down: list[Copy]
+    received: list[Span]  # in the last round, all that has come down
+
+
+class Sum(NamedTuple):
+    addends: list[Span]
+    output: Span
+
+
+class Schedule(NamedTuple):
+    steps: list[Round | Sum]
+    scratch_bytes: int = 0
+
+
+class _Flow(NamedTuple):
+    """A part of a tensor, and the lane of a rank's slots through which it passes."""
+
+    span: Span
+    rank: int
+    lane: int = 0
+
+
+def _piece_count(longest: int, lanes: int) -> int:
+    """Nothing comes down in the first round. More pieces shorten it, but each costs a barrier."""
+    fewest = ceil_div(longest, COPY_SLOT_BYTES // lanes // _ALIGNMENT * _ALIGNMENT)
+    return max(1, fewest, round(math.sqrt(longest * lanes / _ROUND_BYTES)))
+
+
+def _rounds(sent: list[_Flow], received: list[_Flow], longest: int, lanes: int) -> list[Round]:
+    count = _piece_count(longest, lanes)
+    piece_bytes = round_up(ceil_div(longest, count), _ALIGNMENT)
+
+    def pieces(flows: list[_Flow], index: int) -> list[tuple[Span, Span]]:
+        """Each in its tensor and in its slot."""
+        slot, found = COPY_SLOTS + index % 2 * COPY_SLOT_BYTES, []
+        for span, rank, lane in flows if index >= 0 else ():
+            piece = span.piece(index, piece_bytes)
+            if piece.nbytes:
+                found.append((piece, Span(rank, slot + lane * piece_bytes, piece.nbytes)))
+        return found
+
+    return [
+        Round(
+            up=[Copy(slot, piece) for piece, slot in pieces(sent, index)],
+            down=[Copy(piece, slot) for piece, slot in pieces(received, index - 1)],
+            received=[flow.span for flow in received] if index == count else [],
+        )
+        for index in range(count + 1)
+    ]
+
+
+def _shards(buffer: int, sizes: Sequence[int]) -> list[Span]:
+    starts = itertools.accumulate(sizes, initial=0)
+    return [Span(buffer, start, size) for start, size in zip(starts, sizes, strict=False)]
+
+
+def _peers(rank: int, ranks: int) -> list[int]:
+    """Each rank starts with another, so that they do not all read the same pages at once."""
+    return [(rank + places) % ranks for places in range(1, ranks)]
+
+
+def _gather(own: Span, sizes: Sequence[int], rank: int) -> list[Round]:
+    shards = _shards(OUTPUT, sizes)
+    received = [_Flow(shards[peer], peer) for peer in _peers(rank, len(sizes))]
+    rounds = _rounds([_Flow(own, rank)], received, max(sizes), lanes=1)
+    if own.nbytes and own != shards[rank]:
+        rounds[0].down.append(Copy(shards[rank], own))
+    return rounds
+
+
+def _summed(
+    sent: list[_Flow], own: Span, output: Span, rank: int, ranks: int, longest: int
+) -> Schedule:
+    """Brings the peers' addends for `own` into the scratch memory, and sums them there."""
+    stride, addends = round_up(own.nbytes, _ALIGNMENT), [own] * ranks
+    for place, peer in enumerate(_peers(rank, ranks)):
+        addends[peer] = Span(SCRATCH, place * stride, own.nbytes)
+    # A peer's lanes are in its own ring order.
+    received = [
+        _Flow(addends[peer], peer, (rank - peer - 1) % ranks) for peer in _peers(rank, ranks)
+    ]
+    steps: list[Round | Sum] = [*_rounds(sent, received, longest, lanes=ranks - 1)]
+    if own.nbytes:
+        steps.append(Sum(addends, output))
+    return Schedule(steps, (ranks - 1) * stride)
+
+
+def _scatter(output: Span, sizes: Sequence[int], rank: int) -> Schedule:
+    shards, ranks = _shards(INPUT, sizes), len(sizes)
+    sent = [_Flow(shards[peer], rank, lane) for lane, peer in enumerate(_peers(rank, ranks))]
+    return _summed(sent, shards[rank], output, rank, ranks, max(sizes))
+
+
+def _all_reduce(call: Call, rank: int) -> Schedule:
+    if call.ranks == 2:  # two halves would move as many bytes
+        whole, output = Span(INPUT, 0, call.nbytes), Span(OUTPUT, 0, call.nbytes)
+        return _summed([_Flow(whole, rank)], whole, output, rank, 2, call.nbytes)
+    packets, rest = divmod(call.nbytes, PACKET_BYTES)
+    sizes = [count * PACKET_BYTES for count in split_evenly(packets, call.ranks)]
+    sizes[-1] += rest
+    own = _shards(OUTPUT, sizes)[rank]
+    scatter = _scatter(own, sizes, rank)
+    return scatter._replace(steps=[*scatter.steps, *_gather(own, sizes, rank)])
+
+
+def piece_counts(call: Call) -> list[int]:
+    """Of each half of the call's schedule, which has one round more."""
+    peers = call.ranks - 1
+    if call.op != "all_reduce":
+        return [_piece_count(max(shard_bytes(call)), peers if call.adds else 1)]
+    if call.ranks == 2:
+        return [_piece_count(call.nbytes, 1)]
+    return [_piece_count(call.nbytes // call.ranks, lanes) for lanes in (peers, 1)]
+
+
+def schedule(call: Call, rank: int) -> Schedule:
+    """For an all-reduce, a token scatter, a token gather or a broadcast."""
+    if call.op == "all_reduce":
+        return _all_reduce(call, rank)
+    sizes = shard_bytes(call)
+    if call.adds:
+        return _scatter(Span(OUTPUT, 0, sizes[rank]), sizes, rank)
+    return Schedule([*_gather(Span(INPUT, 0, sizes[rank]), sizes, rank)])

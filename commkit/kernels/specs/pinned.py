@@ -1,0 +1,174 @@
+"""The kernels that exchange through host memory, and the two that serve its copies."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import lru_cache
+
+import torch
+
+from commkit.core.call import PACKET_BYTES, Call, KernelPart
+from commkit.core.shapes import ceil_div
+from commkit.errors import UnsupportedError
+from commkit.kernels import tilings
+from commkit.kernels.kernel import Kernel, Tiling
+from commkit.kernels.plans import (
+    Filler,
+    KernelSpec,
+    Launch,
+    Launching,
+    Plan,
+    Target,
+    pipeline,
+    require_tiling,
+    why_no_float_sum,
+)
+from commkit.kernels.specs.all_reduce import fits_a_cluster
+from commkit.kernels.specs.common import input_and_output
+from commkit.kernels.specs.fused import FusedSpec
+from commkit.memory.pinned import BOARDS
+
+PROTOCOLS = "one_shot", "two_shot"
+ONE_TRIP_BYTES = 128 << 10  # above this, emptying slots and polling for data cost more than a fence
+_SUM_BLOCKS_PER_SM = 4
+
+
+def _flat_tiling(nbytes: int, blocks: int, most_packets: int = 4) -> Tiling:
+    """One SM reads only a part of what a link carries, so small messages are spread thinly."""
+    packets = ceil_div(nbytes, PACKET_BYTES)
+    for threads in (128, 256, 512):
+        if packets <= blocks * threads:
+            return Tiling(threads, 1, one_row=True)
+    return Tiling(256, most_packets, streamed=True)
+
+
+class _BoardSpec(KernelSpec):
+    def filler(self, launch: Launch) -> Filler:
+        return input_and_output(launch.args)
+
+
+class _AllReduceSpec(_BoardSpec):
+    def kernel(self, largest: Call, protocol: str, target: Target) -> Kernel:
+        tiling = self._tiling(largest, target)
+        if protocol == "one_shot" and tiling.one_row and largest.nbytes <= ONE_TRIP_BYTES:
+            protocol = "one_trip"
+        parts = pipeline(largest, target, KernelPart(f"kernels/pinned_{protocol}"))
+        boxes = tiling.packets * (2 if protocol == "two_shot" else 1)
+        return Kernel(parts, largest.dtype, target.ranks, shards=1, tiling=tiling, boxes=boxes)
+
+    def _tiling(self, call: Call, target: Target) -> Tiling:
+        hardware = target.hardware
+        if not call.fusion:
+            return _flat_tiling(call.nbytes, hardware.sms)
+        if call.counts:
+            raise UnsupportedError("it has no kernel that norms between the two halves")
+        packets, choices = ceil_div(call.columns, call.pack), tilings.packet_choices()
+        tiling = require_tiling(
+            tilings.row_tiling(hardware, call.rows, packets, choices, fits_a_cluster(call)), call
+        )
+        return replace(tiling, blocks_per_sm=1, one_row=call.rows <= hardware.sms)
+
+
+class _GatherSpec(_BoardSpec):
+    def kernel(self, largest: Call, protocol: str, target: Target) -> Kernel:
+        tiling, ranks = _flat_tiling(max(shard_bytes(largest)), target.hardware.sms), target.ranks
+        parts = (KernelPart("kernels/pinned_all_gather"),)
+        return Kernel(parts, torch.uint8, ranks, shards=ranks, tiling=tiling, boxes=tiling.packets)
+
+    def extent(self, call: Call, kernel: Kernel) -> tuple[int, list[int]]:
+        return kernel.row_elements, shard_bytes(call)
+
+
+class _ScatterSpec(_BoardSpec):
+    def kernel(self, largest: Call, protocol: str, target: Target) -> Kernel:
+        ranks = target.ranks
+        tiling = _flat_tiling(max(shard_bytes(largest)), target.hardware.sms, max(1, 8 // ranks))
+        parts = (KernelPart("kernels/pinned_reduce_scatter"),)
+        boxes = ranks * tiling.packets
+        return Kernel(parts, largest.dtype, ranks, shards=ranks, tiling=tiling, boxes=boxes)
+
+
+class _BarrierSpec(Launching):
+    def extent(self, call: Call, kernel: Kernel) -> tuple[int, list[int]]:
+        return 1, [1]
+
+    def filler(self, launch: Launch) -> Filler:
+        args = launch.args
+
+        def fill(received: Sequence[tuple[int, int]]) -> None:
+            """The address and the bytes of each part to poison after a fault."""
+            unused = [(0, 0)] * (launch.call.ranks - len(received))
+            args.received[:], args.received_bytes[:] = zip(*received, *unused, strict=True)
+
+        return fill
+
+
+class _SumSpec(Launching):
+    def filler(self, launch: Launch) -> Filler:
+        args = launch.args
+
+        def fill(addends: Sequence[int], output: int) -> None:
+            args.addends[:], args.output = addends, output
+
+        return fill
+
+
+_ALL_REDUCE, _GATHER, _BARRIER, _SUM = _AllReduceSpec(), _GatherSpec(), _BarrierSpec(), _SumSpec()
+SPECS: dict[str, KernelSpec] = {
+    "all_reduce": _ALL_REDUCE,
+    "fused_all_reduce": FusedSpec(_ALL_REDUCE),
+    "token_all_gather": _GATHER,
+    "broadcast": _GATHER,
+    "token_reduce_scatter": _ScatterSpec(),
+}
+
+
+def shard_bytes(call: Call) -> list[int]:
+    """What each rank owns of a gather or a scatter. A broadcast's root owns all."""
+    if call.op == "broadcast":
+        return [call.nbytes if rank == call.shared.root else 0 for rank in range(call.ranks)]
+    return [size * call.dtype.itemsize for size in call.sizes()]
+
+
+@lru_cache(4096)
+def plan_or_refusal(largest: Call, protocol: str, target: Target) -> Plan | str:
+    if largest.op not in SPECS:
+        return f"it has no {largest.op} of its own"
+    if refusal := why_no_float_sum(largest):
+        return refusal
+    spec, blocks = SPECS[largest.op], min(target.hardware.sms, BOARDS.channels)
+    hardware = target.hardware._replace(sms=blocks, strict=True)
+    try:
+        kernel = spec.kernel(largest, protocol, Target(target.ranks, hardware))
+    except UnsupportedError as error:
+        return str(error)
+    if kernel.tile_bytes > BOARDS.slot_bytes:
+        return f"a tile of {kernel.tile_bytes} bytes does not fit a slot"
+    return Plan(spec, replace(kernel, ragged=largest.is_ragged), BOARDS, blocks, hardware)
+
+
+@lru_cache(64)
+def barrier_plan(target: Target) -> Plan:
+    parts, tiling = (KernelPart("kernels/pinned_barrier"),), Tiling(256, 1, one_row=True)
+    kernel = Kernel(parts, torch.uint8, target.ranks, shards=1, tiling=tiling, boxes=1)
+    return Plan(_BARRIER, kernel, BOARDS, 1, target.hardware._replace(may_signal=False))
+
+
+@lru_cache(64)
+def sum_plan(dtype: torch.dtype, target: Target) -> Plan:
+    parts = (KernelPart("kernels/sum", (("kParts", target.ranks),)),)
+    tiling = Tiling(256, max(1, 8 // target.ranks), blocks_per_sm=_SUM_BLOCKS_PER_SM)
+    kernel = Kernel(parts, dtype, ranks=1, shards=1, tiling=tiling, boxes=1, ragged=True)
+    hardware = target.hardware._replace(may_signal=False)
+    return Plan(_SUM, kernel, BOARDS, hardware.sms * _SUM_BLOCKS_PER_SM, hardware)
+
+
+def sum_call(call: Call, nbytes: int) -> Call:
+    """The local sum of `nbytes` from each rank."""
+    return Call("all_reduce", call.dtype, call.ranks, 1, nbytes // call.dtype.itemsize)
+
+
+def all_plans(largest: Call, target: Target) -> Iterator[Plan | str]:
+    """Of every algorithm, for `commkit build`."""
+    yield from (plan_or_refusal(largest, protocol, target) for protocol in PROTOCOLS)
+    if largest.op == "all_reduce":
+        yield from (barrier_plan(target), sum_plan(largest.dtype, target))

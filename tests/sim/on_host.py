@@ -1,0 +1,80 @@
+"""The simulator with its windows in host memory, for `pinned`'s kernels and its copies."""
+
+import struct
+
+import torch
+
+from commkit.core.size_classes import size_class
+from commkit.kernels import copies, plans
+from commkit.kernels.specs import pinned
+from commkit.memory.layout import calls_offset, lay_out
+from commkit.memory.pinned import BOARDS, COPY_SLOTS, STATE_BYTES, WINDOW_BYTES
+from sim.simulator import HOST, OUTPUT, Counts, Launch, Simulator
+
+COPY_ENGINES = (HOST / "copies.cpp").read_text()
+
+
+class HostSimulator(Simulator):
+    def _allocate(self, wrap_at):
+        self.windows = torch.empty((self.ranks, WINDOW_BYTES // 4), dtype=torch.int32)
+        self.states = torch.zeros((self.ranks, STATE_BYTES // 4), dtype=torch.int32)
+        used = BOARDS.mailboxes + self.target.hardware.sms * 8 * BOARDS.slot_bytes
+        self.windows[:, : BOARDS.mailboxes // 4] = 0
+        self.windows[:, BOARDS.mailboxes // 4 : min(used, COPY_SLOTS) // 4] = -1
+        if wrap_at is not None:
+            self._start_before(wrap_at)
+
+    def _start_before(self, edge):
+        """Every board is two epochs, and two one-trip sums, before `edge`."""
+        boards = self.states[:, BOARDS.controls // 4 :].view(self.ranks, -1, 4)
+        boards[..., 0], boards[..., 1] = edge - (2 << 16), edge - 2
+        words = lay_out(8 << 20, self.ranks).control_bytes // 4
+        controls = self.windows[:, BOARDS.controls // 4 :][:, : BOARDS.channels * words]
+        controls = controls.unflatten(1, (-1, words))
+        controls[..., 1 : 1 + self.ranks] = edge - (2 << 16)
+        called = controls[..., calls_offset(self.ranks) // 4 :]
+        called[..., : 2 * self.ranks] = 1  # the lap bit of both of the last epochs
+
+    def _plan(self, call, algorithm):
+        plan = pinned.plan_or_refusal(size_class(call), algorithm, self.target)
+        assert isinstance(plan, plans.Plan), plan
+        return plan
+
+    def _issue(self, queued, algorithm, operands, rank, stream, launch_id):
+        if algorithm != "copies":
+            super()._issue(queued, algorithm, operands, rank, stream, launch_id)
+            return
+        call = queued.problem.call_on(rank)
+        steps, scratch_bytes = copies.schedule(call, rank)
+        scratch = torch.zeros(scratch_bytes, dtype=torch.uint8)
+        self._regions.append((scratch, -1, OUTPUT))
+        buffers = [*self.windows, *operands[rank], scratch]
+
+        def address(span):
+            buffer = buffers[span.buffer]
+            assert 0 <= span.offset <= span.offset + span.nbytes <= buffer.nbytes, span
+            return buffer.data_ptr() + span.offset
+
+        def launch(plan, call, view, *given):
+            args, blocks = self._arguments(plan, call, view, given)
+            args.launch_id = launch_id
+            self._launch(plan, args, blocks, rank, stream, queued.counts[rank])
+
+        for step in steps:
+            if isinstance(step, copies.Sum):
+                plan, nbytes = pinned.sum_plan(call.dtype, self.target), step.output.nbytes
+                given = list(map(address, step.addends)), address(step.output)
+                launch(plan, pinned.sum_call(call, nbytes), plans.WindowView(), *given)
+                continue
+            words = [
+                word
+                for target, source in step.up + step.down
+                for word in (address(target), address(source), source.nbytes)
+            ]
+            args = struct.pack("96Q", *words, *[0] * (96 - len(words)))
+            self._launches.append(Launch(rank, stream, COPY_ENGINES, args, (1, 32, 1), Counts()))
+            received = [(address(span), span.nbytes) for span in step.received]
+            launch(pinned.barrier_plan(self.target), call, self._view(rank), received)
+
+    def _check_windows(self):
+        assert not (self.states[:, BOARDS.controls // 4 :: 4] & 0xFFFF).any(), "a board is claimed"
