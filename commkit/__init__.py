@@ -52,6 +52,7 @@ from commkit.ops.point_to_point import recv, send
 from commkit.ops.qk_norm import fused_parallel_qknorm
 from commkit.ops.reduce_scatter import reduce_scatter, token_reduce_scatter
 from commkit.ops.sharded_argmax import sharded_argmax
+from commkit.ops.sharded_topk import sharded_topk
 from commkit.ops.token_all_gather import token_all_gather
 from commkit.selection.choice import Explanation
 from commkit.version import __version__
@@ -116,6 +117,7 @@ __all__ = [
     "resume",
     "send",
     "sharded_argmax",
+    "sharded_topk",
     "shutdown",
     "stats",
     "suspend",

@@ -14,7 +14,7 @@ from commkit.core.experts import Dispatched
 from commkit.core.numerics import ReduceOpLike
 from commkit.errors import UnsupportedError
 from commkit.fusions.params import FusedOutput, FusionParams, NormOutput
-from commkit.fusions.quantisers import FP8PerGroup, FP8PerToken, Quantiser
+from commkit.fusions.quantisers import Quantiser
 from commkit.group.group import Group
 from commkit.group.membership import GroupLike
 
@@ -278,6 +278,12 @@ class CommBackend(ABC):
         """Each row's largest value over all ranks' columns, and its index."""
         return self._function("sharded_argmax")(logits, vocab_start, group, backend=self)
 
+    def sharded_topk(
+        self, logits: Tensor, k: int, vocab_start: int, group: GroupLike = None
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Each row's k largest values over all ranks' columns, their indices, and its lse."""
+        return self._function("sharded_topk")(logits, k, vocab_start, group, backend=self)
+
     def moe_dispatch(
         self,
         tensor: Tensor,
@@ -288,7 +294,8 @@ class CommBackend(ABC):
         num_experts: int,
         max_tokens: int,
         scale: Tensor | None = None,
-        quant: FP8PerGroup | FP8PerToken | None = None,
+        quant: Quantiser | None = None,
+        by_expert: bool = False,
         out: Dispatched | None = None,
     ) -> Dispatched:
         """Delivers each token to the ranks that hold its experts."""
@@ -301,6 +308,7 @@ class CommBackend(ABC):
             max_tokens=max_tokens,
             scale=scale,
             quant=quant,
+            by_expert=by_expert,
             backend=self,
             out=out,
         )

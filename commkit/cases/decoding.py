@@ -146,3 +146,36 @@ class ShardedArgmaxExamples(_TwoResults):
         """Logits often have fp32 whatever the model has."""
         dtypes = [dtype for dtype in REAL_DTYPES if dtype in (query.dtype, torch.float32)]
         return [self.explained(place, Query((query.shape[0], 1), dtype)) for dtype in dtypes]
+
+
+class ShardedTopkExamples(ShardedArgmaxExamples):
+    """The option `k` is 50 unless it is given."""
+
+    def cases(self, ranks: int) -> list[Case]:
+        wide, tied = super().cases(ranks)
+        few = Case(self.name, (2, 3), torch.float16, widths=(3,) + (0,) * (ranks - 1))
+        return [wide, replace(tied, options={"ties": 1, "k": 300}), few]
+
+    def perform(self, data: Data, rank: int, function: Function, group: object) -> Any:
+        return function(data.inputs[rank], _k_of(data), data.params[rank], group)
+
+    def expected(self, data: Data, rank: int) -> Any:
+        return reference.sharded_topk(data.inputs, _k_of(data), data.params)
+
+    def check(self, data: Data, rank: int, result: Any, expected: Any) -> None:
+        """The log-sum-exp is a sum of thousands of terms in no fixed order."""
+        super().check(data, rank, result[:2], expected[:2])
+        torch.testing.assert_close(result[2], expected[2], rtol=1e-6, atol=1e-5, equal_nan=True)
+
+    def ask(self, query: Query, group: DryRun) -> None:
+        self.function(blank(query.shape, query.dtype), _USUAL_K, 0, group)
+
+    def prepared(self, place: Place, query: Query, fusions: Sequence[FusionParams]) -> list[Call]:
+        return []
+
+
+_USUAL_K = 50
+
+
+def _k_of(data: Data) -> int:
+    return int(data.case.options.get("k", _USUAL_K))

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -19,12 +19,12 @@ from commkit.core.experts import Dispatched, destinations_of
 from commkit.core.op import DryRun
 from commkit.core.shapes import Shape, split_evenly
 from commkit.fusions.params import FusionParams
-from commkit.fusions.quantisers import FP8PerGroup, FP8PerToken
+from commkit.fusions.quantisers import MXFP8, NVFP4, FP8PerGroup, FP8PerToken, FP8Static
 
 _TOP_K = 8
 
 
-def _draw_ids(data: Data) -> list[Tensor]:
+def draw_ids(data: Data) -> list[Tensor]:
     case = data.case
     dtype = torch.int64 if case.options.get("long_ids") else torch.int32
     low = int(case.options.get("lowest", 0))
@@ -32,7 +32,7 @@ def _draw_ids(data: Data) -> list[Tensor]:
     return [data.integers((count, *case.widths), low, high + 1, dtype) for count in data.counts]
 
 
-def _most_and_hidden(query: Query) -> Shape:
+def most_and_hidden(query: Query) -> Shape:
     if len(query.shape) != 2:
         raise ValueError(f"shape must be (max_tokens, H), not {query.shape}")
     return query.shape
@@ -57,6 +57,9 @@ class _Moe(Examples):
 
 
 class MoeDispatchExamples(_Moe):
+    keywords: ClassVar[dict[str, Any]] = {}
+    always_specified: ClassVar[tuple[str, ...]] = "expert_ids", "_received", "_sent"
+
     def cases(self, ranks: int) -> list[Case]:
         even, odd, lopsided = super().cases(ranks)
         return [
@@ -64,21 +67,22 @@ class MoeDispatchExamples(_Moe):
             replace(odd, dtype=torch.float8_e4m3fn, options=odd.options | {"scales": 3}),
             replace(odd, quant=FP8PerToken()),
             replace(even, quant=FP8PerGroup(power_of_two=True)),
+            *(replace(even, quant=quant) for quant in (FP8Static(0.02), MXFP8(), NVFP4(300.0))),
         ]
 
     def draw(self, data: Data) -> None:
         case, scales = data.case, int(data.case.options.get("scales", 0))
         new = data.normal if case.quant else data.bits
         data.inputs = [new((count, case.shape[1])) for count in data.counts]
-        for ids in _draw_ids(data):
-            weights = None if scales else data.bits(ids.shape, torch.float32)
+        for ids in draw_ids(data):
+            weights = None if scales else data.normal(ids.shape, torch.float32)
             scale = data.bits((len(ids), scales), torch.uint8) if scales else None
             data.params.append((ids, weights, scale))
 
     def perform(self, data: Data, rank: int, function: Function, group: object) -> Any:
         case = data.case
         ids, weights, scale = data.params[rank]
-        sizes = {"num_experts": case.experts, "max_tokens": case.shape[0]}
+        sizes = {"num_experts": case.experts, "max_tokens": case.shape[0], **self.keywords}
         return function(
             data.inputs[rank], ids, weights, group, scale=scale, quant=case.quant, **sizes
         )
@@ -89,7 +93,7 @@ class MoeDispatchExamples(_Moe):
             each if each[0] is not None else None for each in zip(*data.params, strict=True)
         )
         assert ids
-        details = {"num_experts": case.experts, "max_tokens": case.shape[0]}
+        details = {"num_experts": case.experts, "max_tokens": case.shape[0], **self.keywords}
         return reference.moe_dispatch(
             data.inputs, ids, weights, scales=scales, quant=case.quant, **details
         )[rank]
@@ -97,7 +101,7 @@ class MoeDispatchExamples(_Moe):
     def check(self, data: Data, rank: int, result: Any, expected: Any) -> None:
         delivered = (expected.expert_ids >= 0).any(1)
         with_gaps = "weights", "scale", "tensor"
-        for name in ("expert_ids", *with_gaps, "_received", "_sent"):
+        for name in (*self.always_specified, *with_gaps):
             got, wanted = getattr(result, name), getattr(expected, name)
             label = f"{name} of {data.case}"
             if (got is None) != (wanted is None):
@@ -108,10 +112,10 @@ class MoeDispatchExamples(_Moe):
 
     def ask(self, query: Query, group: DryRun) -> None:
         """Each token has eight experts and their weights."""
-        most, _ = _most_and_hidden(query)
+        most, _ = most_and_hidden(query)
         ids, weights = blank((most, _TOP_K), torch.int32), blank((most, _TOP_K), torch.float32)
         x = blank(query.shape, query.dtype)
-        self.function(x, ids, weights, group, num_experts=256, max_tokens=most)
+        self.function(x, ids, weights, group, num_experts=256, max_tokens=most, **self.keywords)
 
 
 class MoeCombineExamples(_Moe):
@@ -119,7 +123,7 @@ class MoeCombineExamples(_Moe):
         """Rows that were not delivered hold NaN."""
         case, ranks = data.case, data.ranks
         most, hidden = case.shape
-        all_ids = _draw_ids(data)
+        all_ids = draw_ids(data)
         data.inputs = [data.addends((ranks * most, hidden)) for _ in range(ranks)]
 
         def find_destinations(table: Tensor) -> None:
@@ -151,7 +155,7 @@ class MoeCombineExamples(_Moe):
         require_same_numbers(f"{data.case}", result, expected)
 
     def ask(self, query: Query, group: DryRun) -> None:
-        (most, hidden), ranks = _most_and_hidden(query), group.place.size
+        (most, hidden), ranks = most_and_hidden(query), group.place.size
         x, table = blank((ranks * most, hidden), query.dtype), blank((most, ranks), torch.uint8)
         self.function(x, Dispatched(x, table, _received=table, _sent=table, _group=group))
 

@@ -5,8 +5,14 @@ from typing import Any
 
 import torch
 
+from commkit.cases.by_expert import CombineByExpertExamples, DispatchByExpertExamples
 from commkit.cases.case import Case, Data
-from commkit.cases.decoding import MergeAttentionExamples, QkNormExamples, ShardedArgmaxExamples
+from commkit.cases.decoding import (
+    MergeAttentionExamples,
+    QkNormExamples,
+    ShardedArgmaxExamples,
+    ShardedTopkExamples,
+)
 from commkit.cases.examples import Examples
 from commkit.cases.experts import MoeCombineExamples, MoeDispatchExamples, TupleGatherExamples
 from commkit.cases.fused import (
@@ -53,6 +59,9 @@ EXAMPLES: dict[str, Examples] = {
         ShardedArgmaxExamples("sharded_argmax"),
         MoeDispatchExamples("moe_dispatch"),
         MoeCombineExamples("moe_combine"),
+        DispatchByExpertExamples("moe_dispatch_by_expert"),
+        CombineByExpertExamples("moe_combine_by_expert"),
+        ShardedTopkExamples("sharded_topk"),
     )
 }
 

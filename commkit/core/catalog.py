@@ -39,6 +39,9 @@ CATALOG = {
         19, adds=True, needs_rows=True, takes_uneven_rows=True, family="fused_all_reduce"
     ),
     "sharded_argmax": Traits(20, adds=True, needs_rows=True),
+    "sharded_topk": Traits(21, adds=True, needs_rows=True),
+    "moe_dispatch_by_expert": Traits(22, adds=False, needs_rows=True, family="moe_dispatch"),
+    "moe_combine_by_expert": Traits(23, adds=True, needs_rows=True, family="moe_combine"),
 }
 OP_NAMES = {traits.id: name for name, traits in CATALOG.items()}
 

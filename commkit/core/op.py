@@ -68,6 +68,9 @@ class Site(Protocol):
     def local_kernel(self, call: Call, protocol: str = "none") -> Runner | None:
         """The call's kernel without an exchange, or None where torch must do the work."""
 
+    def bind(self, part: Call) -> Runner:
+        """For a part whose sizes the ranks learn only when the call runs. Not in a CUDA graph."""
+
     def tell_all(self, topic: str, numbers: Shape) -> list[list[int]]:
         """Every rank's numbers, exchanged on the host."""
 

@@ -94,4 +94,5 @@ def _in_torch(call: Call, *operands: Tensor | None) -> None:
     if params.quant and call.fusion.quantiser != NO_QUANTISER:
         results = params.quant.in_torch(rows.float())
         for name, result in zip(params.quant.outputs, results, strict=True):
-            getattr(out, name).copy_(result)
+            target = getattr(out, name)
+            target.copy_(result.view(target.shape))

@@ -5,7 +5,7 @@ from functools import cached_property
 
 from commkit.core import cuda, torch_private
 from commkit.core.caches import BoundedDict
-from commkit.core.call import FLOATS, Binder, Call, Runner
+from commkit.core.call import Binder, Call, Runner
 from commkit.core.signature import origin_of
 from commkit.core.size_classes import size_class
 from commkit.group.group import Group
@@ -114,7 +114,7 @@ class Launcher(Resource):
 
     def local(self, call: Call, protocol: str = "none") -> Runner | None:
         """The call's kernel without an exchange, or None where torch must do the work."""
-        if call.dtype not in FLOATS or why_no_kernels(self._group):
+        if why_no_kernels(self._group):
             return None
         plan = specs.plan_or_refusal(size_class(call), protocol, self.local_target)
         return None if isinstance(plan, str) else self.binder(plan)(call)

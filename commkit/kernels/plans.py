@@ -214,7 +214,9 @@ def fit(largest: Call, spec: KernelSpec, kernel: Kernel, target: Target) -> Plan
     if tiling.cluster > 1 and rows * tiling.cluster > most:
         raise UnsupportedError("the workspace has too few channels for a cluster a row")
     tiling = replace(tiling, one_row=tiling.one_row and rows <= most)
-    kernel = replace(kernel, tiling=tiling, ragged=largest.is_ragged, paced=target.paced)
+    kernel = replace(
+        kernel, tiling=tiling, ragged=kernel.ragged or largest.is_ragged, paced=target.paced
+    )
     return Plan(spec, kernel, pool, most, target.hardware)
 
 

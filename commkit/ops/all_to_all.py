@@ -18,7 +18,7 @@ from commkit.group.membership import GroupLike
 
 # Ranks share no row count in an uneven call, so all route it as one of this size. It is odd, so
 # that a row alone decides whether the call is ragged.
-_NOMINAL_ROWS = 255
+NOMINAL_ROWS = 255
 
 
 class SplitOptions(NamedTuple):
@@ -86,7 +86,7 @@ class AllToAll(Op[SplitOptions]):
             self.name,
             x.dtype,
             place.size,
-            _NOMINAL_ROWS,
+            NOMINAL_ROWS,
             math.prod(row),
             has_splits=True,
             shared=Shared(row),
@@ -123,7 +123,7 @@ def _by_one_gather(call: Call) -> Composition:
 
 def _in_chunks(call: Call) -> Composition:
     """The host learns all ranks' splits, and then all inputs go round a chunk at a time."""
-    ranks, chunk = call.ranks, _NOMINAL_ROWS
+    ranks, chunk = call.ranks, NOMINAL_ROWS
     sizes = Call("token_all_gather", torch.int64, ranks, ranks, ranks, counts=(1,) * ranks)
     data = call.part("token_all_gather", rows=chunk * ranks, counts=(chunk,) * ranks)
 

@@ -37,6 +37,15 @@ def sharded_argmax(
     return values, indices
 
 
+def checked_columns(logits: Tensor, start: int) -> Own:
+    _, width = check_tensor("logits", logits, shape="TV", dtypes=REAL_DTYPES).shape
+    if width > _MAX_WIDTH:
+        raise ValueError(f"logits must have at most {_MAX_WIDTH} columns, not {width}")
+    if not 0 <= start <= _MAX_START:
+        raise ValueError(f"vocab_start must lie in [0, 2**61], not {start}")
+    return Own(vocab_start=start, vocab_width=width)
+
+
 class ShardedArgmax(Op[VocabOptions]):
     """Ranks differ in their widths, so the call has one column."""
 
@@ -44,13 +53,8 @@ class ShardedArgmax(Op[VocabOptions]):
     output_names = ("values", "indices")
 
     def describe(self, place: Place, inputs: Inputs, options: VocabOptions) -> Described:
-        (logits,), start = inputs, options.vocab_start
-        tokens, width = check_tensor("logits", logits, shape="TV", dtypes=REAL_DTYPES).shape
-        if width > _MAX_WIDTH:
-            raise ValueError(f"logits must have at most {_MAX_WIDTH} columns, not {width}")
-        if not 0 <= start <= _MAX_START:
-            raise ValueError(f"vocab_start must lie in [0, 2**61], not {start}")
-        own = Own(vocab_start=start, vocab_width=width)
+        (logits,) = inputs
+        own, tokens = checked_columns(logits, options.vocab_start), logits.shape[0]
         call = Call(
             self.name, logits.dtype, place.size, tokens, 1, shared=Shared((tokens,)), own=own
         )

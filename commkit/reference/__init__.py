@@ -13,14 +13,14 @@ from commkit.reference.collectives import (
     broadcast,
     gather,
     merge_attention,
-    moe_combine,
-    moe_dispatch,
     recv,
     reduce_scatter,
     sharded_argmax,
+    sharded_topk,
     token_all_gather,
     token_reduce_scatter,
 )
+from commkit.reference.experts import moe_combine, moe_dispatch
 from commkit.reference.fusions import (
     all_reduce_rms_norm,
     fused_all_gather,
@@ -49,6 +49,7 @@ __all__ = [
     "recv",
     "reduce_scatter",
     "sharded_argmax",
+    "sharded_topk",
     "token_all_gather",
     "token_reduce_scatter",
 ]

@@ -1,16 +1,14 @@
 """The ops that move or reduce tensors."""
 
 import functools
+import heapq
+import math
 import operator
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 from torch.distributed import ReduceOp
-
-from commkit.core.experts import Dispatched
-from commkit.fusions.quantisers import Quantiser
-from commkit.reference.quantisers import quantise
 
 _BITWISE = {"BAND": operator.and_, "BOR": operator.or_, "BXOR": operator.xor}
 _ARITHMETIC = {"SUM": operator.add, "AVG": operator.add, "PRODUCT": operator.mul}
@@ -95,7 +93,8 @@ def merge_attention(
     results = merged.to(dtype), largest + torch.log(total.double()).float()
     if not scatter_heads:
         return [results] * len(outputs)
-    return list(zip(*(x.tensor_split(len(outputs), 1) for x in results), strict=True))  # type: ignore[arg-type]
+    merged_parts, lse_parts = (x.tensor_split(len(outputs), 1) for x in results)
+    return list(zip(merged_parts, lse_parts, strict=True))
 
 
 def sharded_argmax(logits: Sequence[Tensor], vocab_starts: Sequence[int]) -> tuple[Tensor, Tensor]:
@@ -105,58 +104,17 @@ def sharded_argmax(logits: Sequence[Tensor], vocab_starts: Sequence[int]) -> tup
     return values.float(), indices[columns]
 
 
-def _holders(ids: Tensor, num_experts: int, ranks: int) -> tuple[Tensor, Tensor]:
-    """Whether each token goes to each rank, and whether it has an id that is no expert's."""
-    held = torch.arange(num_experts, device=ids.device).tensor_split(ranks)
-    is_bad = ~(torch.isin(ids, torch.cat(held)) | (ids == -1)).all(1)
-    return torch.stack([torch.isin(ids, own).any(1) & ~is_bad for own in held], 1), is_bad
-
-
-def moe_dispatch(
-    inputs: Sequence[Tensor],
-    expert_ids: Sequence[Tensor],
-    weights: Sequence[Tensor] | None = None,
-    *,
-    num_experts: int,
-    max_tokens: int,
-    scales: Sequence[Tensor] | None = None,
-    quant: Quantiser | None = None,
-) -> list[Dispatched]:
-    """What is unspecified is zero."""
-    ranks, ids = len(inputs), [each.int() for each in expert_ids]
-    routes = [_holders(each, num_experts, ranks) for each in expert_ids]
-    if quant:
-        inputs, scales = zip(*(quantise(x, quant) for x in inputs), strict=True)
-
-    def delivered(rank: int, tensors: Sequence[Tensor], rest: int = 0) -> Tensor:
-        rows = tensors[0].new_full((ranks, max_tokens, tensors[0].shape[1]), rest)
-        for sender, (goes, _) in enumerate(routes):
-            for token in goes[:, rank].nonzero()[:, 0].tolist():
-                rows[sender, token] = tensors[sender][token]
-        return rows.flatten(0, 1)
-
-    def on_rank(rank: int) -> Dispatched:
-        (goes, is_bad), own_ids = routes[rank], delivered(rank, ids, -1)
-        return Dispatched(
-            delivered(rank, inputs),
-            own_ids,
-            delivered(rank, weights) if weights else None,
-            delivered(rank, scales) if scales else None,
-            _received=(own_ids != -1).any(1).view(ranks, max_tokens).T.byte(),
-            _sent=goes.byte() + 2 * is_bad.byte().unsqueeze(1),
-        )
-
-    return [on_rank(rank) for rank in range(ranks)]
-
-
-def moe_combine(
-    expert_outputs: Sequence[Tensor], expert_ids: Sequence[Tensor], *, num_experts: int
-) -> list[Tensor]:
-    """`expert_ids` are those that each rank gave to `moe_dispatch`."""
-    ranks, results = len(expert_outputs), []
-    for rank, ids in enumerate(expert_ids):
-        goes, is_bad = _holders(ids, num_experts, ranks)
-        rows = [x.tensor_split(ranks)[rank][: len(ids)] for x in expert_outputs]
-        total = all_reduce([torch.where(goes[:, [r]], x, 0) for r, x in enumerate(rows)])
-        results.append(torch.where(is_bad.unsqueeze(1), torch.nan, total))
-    return results
+def sharded_topk(
+    logits: Sequence[Tensor], k: int, vocab_starts: Sequence[int]
+) -> tuple[Tensor, Tensor, Tensor]:
+    shards = sorted(zip(vocab_starts, logits, strict=True), key=lambda shard: shard[0])
+    indices = [start + column for start, x in shards for column in range(x.shape[1])]
+    whole = torch.cat([x for _, x in shards], 1).double()
+    values = whole.new_full((len(whole), k), -torch.inf, dtype=torch.float32)
+    found = torch.full_like(values, -1, dtype=torch.int64)
+    for token, row in enumerate(whole.tolist()):
+        keys = [(math.isnan(x), 0 if math.isnan(x) else x) for x in row]
+        best = heapq.nlargest(k, range(len(row)), key=keys.__getitem__)  # it is stable
+        values[token, : len(best)] = whole[token, best]
+        found[token, : len(best)] = found.new_tensor([indices[column] for column in best])
+    return values, found, whole.logsumexp(1).float()

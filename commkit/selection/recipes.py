@@ -1,12 +1,14 @@
 """How a provider serves a call: itself, or composed from the ops that it has."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import NamedTuple
 
 from commkit.backends.base import CommBackend
 from commkit.core.call import Call, Origin, Runner
 from commkit.core.op import OPS, Composition
 from commkit.core.shapes import Shape
+from commkit.errors import UnsupportedError
 from commkit.group.group import Group
 from commkit.kernels.launcher import launcher_of
 
@@ -14,8 +16,8 @@ from commkit.kernels.launcher import launcher_of
 class GroupSite:
     """A group, as a composition sees it."""
 
-    def __init__(self, group: Group) -> None:
-        self._group = group
+    def __init__(self, group: Group, bind: Callable[[Call], Runner]) -> None:
+        self._group, self.bind = group, bind
         self.rank, self.device = group.rank, group.device
 
     def local_kernel(self, call: Call, protocol: str = "none") -> Runner | None:
@@ -29,6 +31,7 @@ class Recipe(NamedTuple):
     call: Call
     composition: Composition | None = None
     parts: tuple["Recipe", ...] = ()
+    find: "Callable[[Call], Recipe | str] | None" = None  # the same provider's, for another call
 
     def leaves(self) -> Iterator[Call]:
         """What the provider itself runs."""
@@ -47,8 +50,17 @@ class Recipe(NamedTuple):
     ) -> Runner:
         if not self.composition:
             return native(self.call._replace(origin=origin) if origin else self.call)
-        runners = [part.bind(native, group, origin or self.call.origin) for part in self.parts]
-        return self.composition.build(GroupSite(group), *runners)
+        origin = origin or self.call.origin
+
+        def bind_later(part: Call) -> Runner:
+            assert self.find
+            recipe = self.find(part)
+            if isinstance(recipe, str):
+                raise UnsupportedError(f"{part.op}, a part of {self.call.op}, cannot run: {recipe}")
+            return recipe.bind(native, group, origin)
+
+        runners = [part.bind(native, group, origin) for part in self.parts]
+        return self.composition.build(GroupSite(group, bind_later), *runners)
 
 
 def recipe_for(
@@ -68,8 +80,8 @@ def recipe_for(
         found = [recipe_for(provider, algorithm, part, group, tried) for part in composition.parts]
         failed = [part for part in found if isinstance(part, str)]
         if not failed:
-            return Recipe(
-                call, composition, tuple(part for part in found if isinstance(part, Recipe))
-            )
+            parts = tuple(part for part in found if isinstance(part, Recipe))
+            find = partial(recipe_for, provider, algorithm, group=group, tried=tried)
+            return Recipe(call, composition, parts, find)
         refusals.append(failed[0].partition(", and ")[0])
     return ", and ".join(dict.fromkeys(refusals[:2]))

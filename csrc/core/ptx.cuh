@@ -173,6 +173,9 @@ DEVICE u32 atomic_or(u32* at, u32 bits, bool when = true) {
   return old;
 }
 
+// For a counter in the block's shared memory. Returns its old value.
+DEVICE u32 count_in_block(u32* shared) { return atomicAdd(shared, 1); }
+
 // Multicast addresses (sm_90)
 
 // Orders accesses to one buffer through its unicast and its multicast address.
@@ -200,6 +203,10 @@ DEVICE float as_float(u32 bits) { return __uint_as_float(bits); }
 DEVICE u32 as_bits(float value) { return __float_as_uint(value); }
 DEVICE float multiply_add(float a, float b, float c) { return __fmaf_rn(a, b, c); }
 DEVICE float inverse_sqrt(float value) { return rsqrtf(value); }
+
+DEVICE float quick_exponential(float value) { return __expf(value); }
+DEVICE float round_to_even(float value) { return rintf(value); }
+DEVICE u32 count_bits(u32 bits) { return __popc(bits); }
 
 // By way of fp64, so that the result is the nearest fp32 number, as on a CPU.
 DEVICE float exponential(float value) { return exp(static_cast<double>(value)); }

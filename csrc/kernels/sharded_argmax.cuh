@@ -2,6 +2,7 @@
 // candidate for a token, and trades it for the others'.
 #pragma once
 #include "core/kernel.cuh"
+#include "core/keys.cuh"
 #include "core/row_reducer.cuh"
 
 namespace commkit {
@@ -17,14 +18,6 @@ struct Arguments {
 };
 
 static_assert(kPackets == 1 && kRanks <= kThreads);
-
-// Keys order as torch.max orders values: the zeros are equal, and NaN is the largest.
-constexpr u32 kNoKey = 0;
-DEVICE u32 key_of(float x) {
-  if (x != x) return ~0u;
-  const u32 bits = x == 0 ? 0 : as_bits(x);
-  return bits >> 31 ? ~bits : bits | 1u << 31;
-}
 
 // As a packet: the value, the index in halves of 31 bits, which are never the sentinel, and
 // whether the rank has any column.

@@ -1,14 +1,16 @@
 """moe_dispatch and moe_combine, on values that are worked out in the tests."""
 
 import math
+from unittest import mock
 
 import expert_parallel
 import pytest
 import torch
-from helpers import device, rank
+from helpers import configured, device, rank
 
 import commkit
 from commkit import Dispatched, FP8PerGroup, moe_combine, moe_dispatch
+from commkit.backends.shm_memory import SharedMemory
 from commkit.cases.comparisons import require_same_bits
 
 # Of 5 experts, rank 0 holds 0 and 1, rank 1 holds 2 and 3, and rank 2 holds 4.
@@ -47,6 +49,81 @@ def test_a_round_trip_with_an_idle_rank_and_a_bad_id(ranks, compiled):
         ({1: 2, 7: 22}, []),
         ({1: 2}, ["nan", 22 * 2]),
     ]
+
+
+def by_expert(x, ids, weights, out=None):
+    """Expert e multiplies by e + 1."""
+    got = moe_dispatch(x, ids, weights, **SIZES, by_expert=True, out=out)
+    return got, moe_combine(got.tensor * (got.expert_ids + 1), got)
+
+
+def literal_by_expert(compiled):
+    torch._dynamo.reset()
+    run = torch.compile(by_expert, fullgraph=True, dynamic=True) if compiled else by_expert
+    x, ids, _ = own_tokens()
+    if rank() == 2:
+        ids[0, 1] = 3  # named twice
+    got, combined = run(x, ids, torch.tensor([0.5, 2], device=device()).repeat(len(x), 1))
+    used = int(got.offsets[-1])
+    assert (got.expert_ids[used:] == -1).all() and len(got.tensor) == [18, 18, 9][rank()]
+    columns = got.expert_ids[:used, 0], got.tensor[:used, 0], got.weights[:used, 0]
+    rows = list(zip(*(column.tolist() for column in columns), strict=True))
+    return rows, got.offsets.tolist(), combined[:, 0].tolist()
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_rows_by_expert(ranks, compiled):
+    assert ranks(3).run(literal_by_expert, compiled) == [
+        ([(0, 1, 0.5), (1, 1, 2)], [1, 2], [0.5 + 2 * 2, 2 * (0.5 * 5 + 2 * 3), 0]),
+        ([(2, 2, 2), (3, 21, 2.5), (3, 22, 2)], [1, 3], []),
+        ([(4, 2, 0.5)], [1], [21 * 4 * 2.5, 22 * 4 * 2]),
+    ]
+
+
+def by_expert_into_larger_tensors():
+    x, ids, _ = own_tokens()
+    out = Dispatched(x.new_zeros((40, 8)), ids.new_zeros((40, 1), dtype=torch.int32))
+    got, combined = by_expert(x, ids, None, out)
+    assert got.tensor is out.tensor and (out.expert_ids[int(got.offsets[-1]) :] == -1).all()
+    return combined[:, 0].nan_to_num(-1).tolist()
+
+
+def test_an_out_by_expert_may_be_larger_and_weights_default_to_one(ranks):
+    assert ranks(3).run(by_expert_into_larger_tensors) == [[3, 16, 0], [], [-1, 88]]
+
+
+def with_a_scale_in_a_tensor():
+    x, ids, _ = own_tokens(32)
+    scale, quantisers = torch.tensor(4.0, device=device()), (commkit.FP8Static, commkit.NVFP4)
+    for kind in quantisers:
+        given, plain = (moe_dispatch(x, ids, **SIZES, quant=kind(each)) for each in (scale, 4.0))
+        rows = (plain.expert_ids >= 0).any(1)
+        require_same_bits(kind.__name__, given.tensor[rows], plain.tensor[rows])
+
+
+def test_a_quantisers_scale_may_be_a_tensor(ranks):
+    ranks(3).run(with_a_scale_in_a_tensor)
+
+
+def bytes_sent():
+    """Through shm, for one token and up to 4,096."""
+    sizes, bind = [], SharedMemory.bind
+
+    def noting(memory, call, kind, nbytes):
+        run = bind(memory, call, kind, nbytes)
+        return lambda *operands: (sizes.extend(nbytes), run(*operands))
+
+    with configured(), mock.patch.object(SharedMemory, "bind", noting):
+        x, ids = torch.ones(1, 64), torch.tensor([[0, 1]])
+        commkit.all_reduce(x)
+        sizes.clear()
+        got = moe_dispatch(x, ids, num_experts=2, max_tokens=4096, by_expert=True)
+        assert torch.equal(moe_combine(got.tensor, got), 2 * x)
+    return sum(sizes)
+
+
+def test_on_the_cpu_only_tokens_travel(cpu):
+    assert all(0 < nbytes < 2000 for nbytes in cpu(2).run(bytes_sent))
 
 
 def two_at_once_into_given_tensors():
@@ -110,7 +187,10 @@ def mistakes():
         "expert_ids must have 1 to 32": {"expert_ids": ids.repeat(1, 11)},
         "weights must have shape": {"weights": x},
         "scale has no meaning": {"scale": x, "quant": FP8PerGroup(8)},
-        "quant must be FP8PerGroup or": {"quant": commkit.MXFP8()},
+        "quant must be a quantiser": {"quant": "fp8"},
+        "quant.layout must be LINEAR": {"quant": commkit.MXFP8(commkit.ScaleLayout.SWIZZLED_8x4)},
+        "only by_expert=True makes": {"out": Dispatched(got.tensor, got.expert_ids, offsets=ids)},
+        r"at least W \* max_tokens": {"by_expert": True, "out": Dispatched(x, ids)},
         "out must be a Dispatched": {"out": x},
         "out.expert_ids must have shape": {"out": Dispatched(got.tensor, ids)},
         "out.scale is given": {"out": Dispatched(got.tensor, got.expert_ids, None, x)},

@@ -79,14 +79,14 @@ class Launch(NamedTuple):
     counts: Counts
 
 
-def _tensors(*values):
+def tensors_in(*values):
     for value in values:
         if isinstance(value, torch.Tensor):
             yield value
         elif isinstance(value, tuple | list):
-            yield from _tensors(*value)
+            yield from tensors_in(*value)
         elif hasattr(value, "__dataclass_fields__"):
-            yield from _tensors(*vars(value).values())
+            yield from tensors_in(*vars(value).values())
 
 
 class Simulator:
@@ -141,8 +141,8 @@ class Simulator:
             queued.counts[rank] = Counts()
             self._issue(queued, algorithm, operands, rank, stream, own_launch_id)
             owner = rank if algorithm == "direct" else -1
-            self._regions += [(x, owner, INPUT) for x in _tensors(*operands[rank])]
-            self._regions += [(x, owner, OUTPUT) for x in _tensors(queued.results[rank])]
+            self._regions += [(x, owner, INPUT) for x in tensors_in(*operands[rank])]
+            self._regions += [(x, owner, OUTPUT) for x in tensors_in(queued.results[rank])]
         return queued
 
     def _plan(self, call, algorithm):
@@ -228,7 +228,9 @@ class _Heap:
     """Takes each rank's operands for tensors from `empty`."""
 
     def __init__(self, operands, rank):
-        self.addresses = [[x.data_ptr() for x in _tensors(*operands[r])] for r in sorted(operands)]
+        self.addresses = [
+            [x.data_ptr() for x in tensors_in(*operands[r])] for r in sorted(operands)
+        ]
         self.own = self.addresses[rank]
 
     def locate(self, *tensors):

@@ -18,6 +18,12 @@ from commkit.kernels.specs.gathers import (
 )
 from commkit.kernels.specs.qk_norm import QkNormSpec
 from commkit.kernels.specs.scatters import AllToAllSpec, ScatterSpec, TokenScatterSpec
+from commkit.kernels.specs.steps import (
+    SortByExpertSpec,
+    TopkCandidatesSpec,
+    TopkMergeSpec,
+    WeighExpertsSpec,
+)
 
 _ALL_REDUCE, _GATHER, _SCATTER = AllReduceSpec(), GatherSpec(), ScatterSpec()
 _TOKEN_GATHER, _TOKEN_SCATTER = TokenGatherSpec(), TokenScatterSpec()
@@ -41,10 +47,17 @@ SPECS: dict[str, KernelSpec] = {
     "moe_dispatch": MoeDispatchSpec(),
     "moe_combine": MoeCombineSpec(),
 }
+# The steps of compositions that exchange nothing, by the protocol that asks for them.
+STEPS: dict[str, KernelSpec] = {
+    "sort_by_expert": SortByExpertSpec(),
+    "weigh_experts": WeighExpertsSpec(),
+    "topk_candidates": TopkCandidatesSpec(),
+    "topk_merge": TopkMergeSpec(),
+}
 
 
 def protocols_of(call: Call) -> tuple[str, ...]:
-    return SPECS[call.op].protocols(call)
+    return SPECS[call.op].protocols(call) if call.op in SPECS else ()
 
 
 def plan(call: Call, protocol: str, target: Target) -> Plan:
@@ -59,7 +72,9 @@ def plan(call: Call, protocol: str, target: Target) -> Plan:
 def plan_or_refusal(largest: Call, protocol: str, target: Target) -> Plan | str:
     if refusal := why_no_float_sum(largest):
         return refusal
-    spec = SPECS[largest.op]
+    spec = STEPS.get(protocol) or SPECS.get(largest.op)
+    if spec is None:
+        return f"it has no {largest.op} of its own"
     try:
         return fit(largest, spec, spec.kernel(largest, protocol, target), target)
     except UnsupportedError as error:

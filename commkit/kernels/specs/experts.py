@@ -134,7 +134,7 @@ class MoeDispatchSpec(KernelSpec):
 
         def fill(*operands: Any) -> None:
             sources, targets = operands[:_TOKEN_PARTS], operands[_TOKEN_PARTS:-2]
-            ids, _, _, x = sources
+            ids, _, scale, x = sources
             first = 0
             for part, source, target in zip(parts, sources, targets, strict=True):
                 width = 0 if target is None else row_bytes(target)
@@ -147,7 +147,11 @@ class MoeDispatchSpec(KernelSpec):
             if quant:  # it is written to this rank's own rows of the result, and sent from there
                 for part in (scale_part, row_part):
                     part.source = part.target[0] + rank * call.rows * part.bytes
-                args.input, args.scale, args.quant = address(x), scale_part.source, row_part.source
+                args.input, args.quant = address(x), row_part.source
+                if "scale" in quant.outputs:
+                    args.scale = scale_part.source
+                if hasattr(args, "given_scale"):
+                    args.given_scale = address(scale)
             if launch.kernel.is_direct:
                 used = [part for part, y in zip(parts, targets, strict=True) if y is not None]
                 addresses = launch.locate(*[y for y in targets if y is not None])

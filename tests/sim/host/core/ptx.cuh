@@ -83,6 +83,10 @@ inline float as_float(u32 bits) { return __builtin_bit_cast(float, bits); }
 inline u32 as_bits(float value) { return __builtin_bit_cast(u32, value); }
 inline float multiply_add(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
 inline float inverse_sqrt(float value) { return 1.0 / __builtin_sqrt(value); }
+inline u32 count_in_block(u32* shared) { return (*shared)++; }
+inline float quick_exponential(float value) { return __builtin_expf(value); }
+inline float round_to_even(float value) { return __builtin_rintf(value); }
+inline u32 count_bits(u32 bits) { return __builtin_popcount(bits); }
 inline float exponential(float value) { return __builtin_exp(value); }
 inline float logarithm(float value) { return __builtin_log(value); }
 inline float f16_to_float(u16 bits) { return __builtin_bit_cast(_Float16, bits); }
