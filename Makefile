@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 # Empty takes the newest torch that installs.
 TORCH ?= ==2.13.0
-ENGINES := vllm==0.35.0 sglang==1.0.1 llguidance xgrammar mistral_common oss-harmony \
+ENGINES := vllm==0.36.0 sglang==1.0.1 llguidance xgrammar mistral_common oss-harmony \
   outlines_core lark gguf compressed-tensors
 
 .PHONY: demo test lint test-engines

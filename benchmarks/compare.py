@@ -18,7 +18,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from experts import RoundTrip
+from experts import ByExpert, RoundTrip
 from libraries import BUILDERS, ROUND_TRIP_BUILDERS
 from report import print_report
 from variants import DECODING, ROUND_TRIPS, Cell, Variant, starves_on_one_gpu, variants
@@ -81,7 +81,7 @@ def case_of(cell: Cell) -> Case:
     if cell.op == "merge_attention_scattered":
         return replace(case_of(replace(cell, op="merge_attention")), dim=1)
     if cell.op in DECODING:
-        width = VOCABULARY if cell.op == "sharded_argmax" else cell.hidden
+        width = VOCABULARY if cell.op.startswith("sharded") else cell.hidden
         return EXAMPLES[cell.op].workload(cell.tokens, width, dtype, cell.ranks)
     if cell.op == "all_gather":
         return Case(cell.op, (cell.tokens, cell.hidden // cell.ranks), dtype)
@@ -94,7 +94,7 @@ def case_of(cell: Cell) -> Case:
 def problem_of(cell: Cell, device: str) -> Problem:
     problem = Problem(case_of(cell), cell.ranks, device)
     problem.in_place = True
-    if cell.op == "sharded_argmax":
+    if cell.op.startswith("sharded"):
         problem.params = [start - problem.params[0] for start in problem.params]
     if cell.op == "moe_finalize_rmsnorm":  # SGLang's has no scale
         problem.params = [replace(p, moe=replace(p.moe, routed_scale=1.0)) for p in problem.params]
@@ -119,7 +119,8 @@ def prepare(library: str, variant: Variant, cell: Cell) -> str | None:
     problem: Problem | RoundTrip
     try:
         if cell.op in ROUND_TRIPS:
-            problem = RoundTrip(cell.tokens, cell.hidden, cell.dtype, cell.op.endswith("skewed"))
+            kind = ByExpert if cell.op.endswith("by_expert") else RoundTrip
+            problem = kind(cell.tokens, cell.hidden, cell.dtype, cell.op.endswith("skewed"))
             _prepared["run"] = ROUND_TRIP_BUILDERS[library](variant, problem)
         else:
             problem = fresh_problem(cell, "cuda")
@@ -134,7 +135,9 @@ def prepare(library: str, variant: Variant, cell: Cell) -> str | None:
 
 
 def main_result(result: Any) -> torch.Tensor:
-    """The norm of a fusion, the indices of an argmax, and the output of attention."""
+    """The norm of a fusion, the indices of an argmax, and the first result of the others."""
+    if isinstance(result, tuple) and len(result) == 3:
+        return result[0]
     if isinstance(result, tuple):
         return result[not result[1].is_floating_point()]
     return result.norm if isinstance(result, commkit.FusedOutput) else result

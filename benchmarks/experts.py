@@ -39,6 +39,32 @@ class RoundTrip:
         return self.x.float() * sum(self.holds(each, self.ids) for each in range(self.ranks))
 
 
+class ByExpert(RoundTrip):
+    """Each of a token's experts gets a row, and the weights are applied."""
+
+    def expected(self, rank: int) -> Tensor:
+        return self.x.float() * self.weights.sum(1, keepdim=True)
+
+
+def permuted_in_torch(trip: RoundTrip) -> Run:
+    """The plain round trip, with the glue that gives rows by expert and that a graph can hold."""
+    first = dist.get_rank() * trip.per_rank
+    ends = torch.arange(1, trip.per_rank + 1, dtype=torch.int32, device=trip.x.device)
+
+    def run() -> Tensor:
+        sizes = {"num_experts": EXPERTS, "max_tokens": len(trip.x)}
+        got = commkit.moe_dispatch(trip.x, trip.ids, trip.weights, **sizes)
+        local = got.expert_ids - first
+        is_ours = (local >= 0) & (local < trip.per_rank)
+        keys, order = local.masked_fill(~is_ours, trip.per_rank).flatten().sort(stable=True)
+        rows, _offsets = got.tensor[order // TOP_K], torch.searchsorted(keys, ends)
+        by_token = rows[order.argsort()].view(*local.shape, -1)
+        weights = torch.where(is_ours, got.weights, 0).to(rows.dtype)
+        return commkit.moe_combine(torch.bmm(weights[:, None], by_token)[:, 0], got)
+
+    return run
+
+
 def _experts_once(
     dispatch: Callable[[], Any], experts: Callable[[Any], object], combine: Callable[[Any], Tensor]
 ) -> Run:
@@ -56,13 +82,14 @@ def _experts_once(
 
 def on_commkit(trip: RoundTrip, is_direct: bool) -> Run:
     sizes, out = {"num_experts": EXPERTS, "max_tokens": len(trip.x)}, None
+    by_expert = isinstance(trip, ByExpert)
     parts = trip.x, trip.ids, trip.weights
     if is_direct:
         rows = trip.ranks * len(trip.x)
         out = commkit.Dispatched(*(commkit.empty((rows, x.shape[1]), x.dtype) for x in parts))
 
     def run() -> Tensor:
-        received = commkit.moe_dispatch(*parts, **sizes, out=out)
+        received = commkit.moe_dispatch(*parts, **sizes, by_expert=by_expert, out=out)
         return commkit.moe_combine(received.tensor, received)
 
     return run

@@ -67,6 +67,13 @@ def _gather_and_torch(variant: Variant, cell: Cell, problem: Problem, rank: int)
     x = problem.inputs[rank]
     if cell.op == "sharded_argmax":
         return lambda: commkit.all_gather(x).argmax(1)
+    if cell.op == "sharded_topk":
+
+        def topk() -> tuple[Tensor, ...]:
+            logits = commkit.all_gather(x)
+            return *logits.topk(50), logits.float().logsumexp(1)
+
+        return topk
 
     def merge() -> Tensor:
         outputs, lse = (commkit.all_gather(t[None], dim=0) for t in (x, problem.params[rank]))
@@ -107,7 +114,7 @@ def _flashinfer(variant: Variant, cell: Cell, problem: Problem, rank: int) -> Ru
     return lambda: comm.allreduce_fusion(x, workspace, pattern, fp32_acc=True, **options)
 
 
-_symmetric_memory: list[object] = []  # SGLang keeps only pointers
+_symmetric_memory: list[Any] = []  # SGLang keeps only pointers
 
 
 def _symmetric(*shape: int) -> list[Tensor]:
@@ -219,7 +226,7 @@ def _sglang_push(variant: Variant, cell: Cell, problem: Problem, rank: int) -> R
 @functools.cache
 def _torch_buffer() -> Tensor:
     _symmetric(MAX_MESSAGE_BYTES)
-    return _symmetric_memory[-1][0]  # type: ignore[index]
+    return _symmetric_memory[-1][0]
 
 
 def _torch(variant: Variant, cell: Cell, problem: Problem, rank: int) -> Run:
@@ -307,6 +314,7 @@ def _nccl_in_window(variant: Variant, cell: Cell, problem: Problem, rank: int) -
 
 ROUND_TRIP_BUILDERS: dict[str, Callable[[Variant, experts.RoundTrip], Run]] = {
     "commkit": lambda variant, trip: experts.on_commkit(trip, is_direct=False),
+    "commkit gather + torch": lambda variant, trip: experts.permuted_in_torch(trip),
     "commkit.empty": lambda variant, trip: experts.on_commkit(trip, is_direct=True),
     "commkit gather + scatter": lambda variant, trip: experts.by_gather_and_scatter(trip),
     "flashinfer": lambda variant, trip: experts.on_flashinfer(trip, variant.algorithm, variant.pdl),

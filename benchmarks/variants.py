@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 import torch
 
-ROUND_TRIPS = "moe_round_trip", "moe_round_trip_skewed"
+ROUND_TRIPS = "moe_round_trip", "moe_round_trip_skewed", "moe_round_trip_by_expert"
 NORMS = "all_reduce_rmsnorm", "moe_rmsnorm", "moe_finalize_rmsnorm", "sandwich_norm"
-DECODING = "merge_attention", "merge_attention_scattered", "sharded_argmax"
+DECODING = "merge_attention", "merge_attention_scattered", "sharded_argmax", "sharded_topk"
 EARLY = "all_reduce", "all_reduce_rmsnorm", "moe_finalize_rmsnorm", "sandwich_norm", "qk_norm"
 DIRECT = "all_reduce", "token_all_gather", "token_reduce_scatter"
 
@@ -65,6 +65,8 @@ def variants(library: str, cell: Cell) -> list[Variant]:
     op, norms = cell.op, ("all_reduce", "all_reduce_rmsnorm")
     if library == "commkit" or (library == "commkit, early" and op in EARLY):
         return [Variant("auto", True)]
+    if op == "moe_round_trip_by_expert":
+        return [Variant("auto", True)] * (library == "commkit gather + torch")
     if op in ROUND_TRIPS:
         if library == "flashinfer":
             return _all(("fence", "fence in_place", "sentinel", "sentinel in_place"))

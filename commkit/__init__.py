@@ -15,6 +15,7 @@ from commkit.api.lifetime import (
     suspend,
     synchronize,
 )
+from commkit.api.overlap import Pending, start
 from commkit.api.stats import Stats, stats
 from commkit.backends.base import BackendLike, CommBackend, get_global_backend
 from commkit.core.call import Call
@@ -82,6 +83,7 @@ __all__ = [
     "MoeFinalize",
     "MoeReduce",
     "NormOutput",
+    "Pending",
     "Quantiser",
     "ReduceOp",
     "ScaleLayout",
@@ -119,6 +121,7 @@ __all__ = [
     "sharded_argmax",
     "sharded_topk",
     "shutdown",
+    "start",
     "stats",
     "suspend",
     "synchronize",

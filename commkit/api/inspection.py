@@ -18,6 +18,7 @@ from commkit.group.membership import GroupLike, current_world, identify, resolve
 from commkit.selection.choice import Explanation
 from commkit.selection.registry import parse_backend
 from commkit.selection.router import router_of
+from commkit.selection.wire import on_its_wire
 
 
 def available_backends(
@@ -70,4 +71,8 @@ def explain(
     )
     member, backend = identify(group), parse_backend(backend)
     call = EXAMPLES[op].explained(member.place, query)
-    return with_group(member, resolve_device(device), lambda g: router_of(g).explain(call, backend))
+
+    def work(live: Group) -> Explanation:
+        return router_of(live).explain(on_its_wire(call, live), backend)
+
+    return with_group(member, resolve_device(device), work)

@@ -28,6 +28,7 @@ from commkit.group.membership import (
 from commkit.memory.heap import Heap
 from commkit.selection import registry
 from commkit.selection.router import router_of
+from commkit.selection.wire import on_its_wire
 
 
 def register_backend(name: str, cls: type[CommBackend]) -> None:
@@ -46,7 +47,7 @@ def largest_calls(
 
 def prepare_calls(group: GroupLike, device: torch.device, calls: Sequence[Call]) -> None:
     def work(live: Group) -> None:
-        router_of(live).prepare(calls)
+        router_of(live).prepare([*calls, *(on_its_wire(call, live) for call in calls)])
         live.bootstrap.exchange("the end of prepare")
 
     with_group(identify(group), device, work)
@@ -62,7 +63,9 @@ def prepare(
 ) -> None:
     """Collective. Allocates and compiles all that calls on up to `max_tokens` rows will need.
 
-    It covers the plain ops, and the fused ops of which `fusions` holds an example.
+    It covers the plain ops, `all_reduce_rms_norm` without a quantiser, and the fused ops of which
+    `fusions` holds an example, whose tensors matter only for their dtypes. One eager call prepares
+    any other op for all its smaller sizes. A graph can capture only what has been prepared.
     """
     max_tokens = whole_number("max_tokens", max_tokens)
     hidden_size = whole_number("hidden_size", hidden_size)
@@ -79,7 +82,9 @@ def prepare(
 def empty(shape: Sequence[int] | int, dtype: torch.dtype, group: GroupLike = None) -> torch.Tensor:
     """Collective. A tensor that peers reach directly; it is valid while it is referenced.
 
-    Where they cannot, on the CPU or across hosts, it is an ordinary tensor.
+    All ranks give the same shape and dtype, and later pass the same parts of it to a call. Its
+    memory is freed by a later `empty` once every rank has dropped it, or by `shutdown`. Where
+    peers cannot reach it, on the CPU or across hosts, it is an ordinary tensor.
     """
     sizes = check_shape(shape)
     check_dtype(dtype)
@@ -124,7 +129,10 @@ def barrier(group: GroupLike = None) -> None:
 
 
 def suspend() -> None:
-    """Frees commkit's device memory, and keeps its addresses. No op may run until `resume`."""
+    """Frees commkit's device memory, and keeps its addresses. No op may run until `resume`.
+
+    Tensors from `empty` lose their values. It applies to all groups, and waits for no peer.
+    """
     for queue in queues_of():
         queue.drain()
     for live in live_groups():

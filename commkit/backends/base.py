@@ -70,10 +70,11 @@ class CommBackend(ABC):
         *,
         out: Tensor | None = None,
         early_signal: bool | None = None,
+        wire: str | None = None,
     ) -> Tensor:
         """The sum, or `op`, of every rank's tensor."""
         return self._function("all_reduce")(
-            tensor, group, self, op, out=out, early_signal=early_signal
+            tensor, group, self, op, out=out, early_signal=early_signal, wire=wire
         )
 
     def all_gather(
@@ -191,6 +192,7 @@ class CommBackend(ABC):
         quant: Quantiser | None = None,
         out: FusedOutput | None = None,
         early_signal: bool | None = None,
+        wire: str | None = None,
     ) -> NormOutput:
         """The sum plus `residual`, and its RMSNorm."""
         return self._function("all_reduce_rms_norm")(
@@ -204,6 +206,7 @@ class CommBackend(ABC):
             backend=self,
             out=out,
             early_signal=early_signal,
+            wire=wire,
         )
 
     def fused_all_reduce(
@@ -215,10 +218,11 @@ class CommBackend(ABC):
         *,
         out: FusedOutput | None = None,
         early_signal: bool | None = None,
+        wire: str | None = None,
     ) -> Tensor | FusedOutput:
-        """An all-reduce with the work of `fusion_params` around it."""
+        """An all-reduce, with MoE before it and a norm and a quantiser after it."""
         return self._function("fused_all_reduce")(
-            tensor, rank, group, self, fusion_params, out=out, early_signal=early_signal
+            tensor, rank, group, self, fusion_params, out=out, early_signal=early_signal, wire=wire
         )
 
     def fused_reduce_scatter(

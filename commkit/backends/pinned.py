@@ -8,7 +8,7 @@ from commkit.backends.windowed import why_not_on_one_host
 from commkit.core.call import Binder, Call, Runner
 from commkit.core.size_classes import size_class
 from commkit.group.group import Group
-from commkit.kernels.copies import piece_counts
+from commkit.kernels.copies import COPIED_OPS, piece_counts
 from commkit.kernels.launcher import launcher_of, why_no_kernels
 from commkit.kernels.plans import Plan, why_no_float_sum
 from commkit.kernels.specs import pinned
@@ -54,7 +54,7 @@ class PinnedBackend(BuiltIn):
         if algorithm != COPIES:
             plan = self._plan(call, algorithm, group)
             return plan if isinstance(plan, str) else None
-        if call.fusion or call.op not in pinned.SPECS:
+        if call.op not in COPIED_OPS or call.has_splits:
             return f"its copies have no {call.op} of their own"
         return why_no_float_sum(call)
 

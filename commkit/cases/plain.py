@@ -10,12 +10,14 @@ from torch.distributed import ReduceOp
 
 from commkit import reference
 from commkit.cases.case import Case, Data
+from commkit.cases.comparisons import require_same_numbers
 from commkit.cases.examples import Examples, Function, Query, blank
 from commkit.core.call import FLOATS, Call, Place
 from commkit.core.catalog import FUNCTIONS
 from commkit.core.checks import rows_of
 from commkit.core.op import DryRun
 from commkit.core.shapes import Shape, ceil_div, round_up, split_evenly
+from commkit.core.wire import with_int8_wire
 from commkit.fusions.params import FusionParams
 
 MOVED_DTYPES = (
@@ -78,6 +80,29 @@ class AllReduceExamples(_Plain):
 
     def prepared(self, place: Place, query: Query, fusions: Sequence[FusionParams]) -> list[Call]:
         return also_direct(self.explained(place, query))
+
+
+class Int8WireExamples(_Plain):
+    def invoke(
+        self, function: Function, x: Tensor, group: object, place: Place, query: Query
+    ) -> Any:
+        return function(x, group, wire="int8")
+
+    def cases(self, ranks: int) -> list[Case]:
+        shapes = (5, 1024), (3, 131), (1,)
+        return [Case(self.name, *each) for each in zip(shapes, FLOATS, strict=True)]
+
+    def expected(self, data: Data, rank: int) -> Tensor:
+        return reference.all_reduce(data.inputs, wire="int8")
+
+    def check(self, data: Data, rank: int, result: Any, expected: Any) -> None:
+        require_same_numbers(f"{data.case}", result, expected)
+
+    def describe(self, data: Data, rank: int) -> Call:
+        return with_int8_wire(super().describe(data, rank))
+
+    def explained(self, place: Place, query: Query) -> Call:
+        return with_int8_wire(super().explained(place, query))
 
 
 class AllGatherExamples(_Plain):

@@ -28,6 +28,7 @@ from commkit.cases.plain import (
     BroadcastExamples,
     GatherExamples,
     GatherIntoTensorExamples,
+    Int8WireExamples,
     PairExamples,
     ReduceScatterExamples,
     TokenGatherExamples,
@@ -62,6 +63,7 @@ EXAMPLES: dict[str, Examples] = {
         DispatchByExpertExamples("moe_dispatch_by_expert"),
         CombineByExpertExamples("moe_combine_by_expert"),
         ShardedTopkExamples("sharded_topk"),
+        Int8WireExamples("all_reduce_int8"),
     )
 }
 

@@ -58,6 +58,7 @@ def _pair(call: Call, zeros: Zeros, peers: ProcessGroup | None) -> Baseline:
 
 BASELINES: dict[str, Callable[[Call, Zeros, ProcessGroup | None], Baseline]] = {
     "all_reduce": _all_reduce,
+    "all_reduce_int8": _all_reduce,
     "all_reduce_rms_norm": _all_reduce,
     "fused_all_reduce": _all_reduce,
     "fused_parallel_qknorm": _sums_of_squares,

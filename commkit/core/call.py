@@ -45,6 +45,7 @@ class Fusion(NamedTuple):
     quantiser: KernelPart
     sharded: bool = False  # each rank norms its own rows between the two halves
     keep_reduced: bool = False
+    int8_wire: bool = False
 
 
 class Shared(NamedTuple):
@@ -58,6 +59,7 @@ class Shared(NamedTuple):
     eps_2: float = 0.0
     weight_bias: float = 0.0
     packed: tuple[tuple[torch.dtype, Shape], ...] = ()  # the rows that travel as bytes
+    wire: str | None = "full"  # as the caller asked; commkit/selection/wire.py makes it a route
 
 
 class Own(NamedTuple):

@@ -42,6 +42,7 @@ CATALOG = {
     "sharded_topk": Traits(21, adds=True, needs_rows=True),
     "moe_dispatch_by_expert": Traits(22, adds=False, needs_rows=True, family="moe_dispatch"),
     "moe_combine_by_expert": Traits(23, adds=True, needs_rows=True, family="moe_combine"),
+    "all_reduce_int8": Traits(24, adds=True, needs_rows=True, family="all_reduce"),
 }
 OP_NAMES = {traits.id: name for name, traits in CATALOG.items()}
 

@@ -16,6 +16,8 @@ log = logging.getLogger("commkit")
 MIN_WORKSPACE_MB, MAX_WORKSPACE_MB = 8, 2048
 MIN_TIMEOUT, DEFAULT_TIMEOUT, MAX_TIMEOUT = 0.001, 600.0, 1_000_000
 
+WIRES = "full", "int8"
+
 _TRUE, _FALSE = ("1", "true", "yes", "on"), ("0", "false", "no", "off")
 _LOG_LEVELS = ("debug", "info", "warning", "error", "critical")
 _warned_names: set[str] = set()
@@ -39,6 +41,7 @@ class Config:
     tuning_file: Path | None
     host_id: str  # empty unless the user has named the host
     calibrate: str  # auto, on or off
+    wire: str  # full or int8
 
     def preference(self, op: str) -> tuple[str, tuple[str, ...]]:
         """The variable that governs `op`, and the providers that it lists."""
@@ -56,6 +59,7 @@ class Config:
             "COMMKIT_MAX_SMS": self.max_sms,
             "COMMKIT_CHECK": self.check,
             "COMMKIT_CALIBRATE": self.calibrate,
+            "COMMKIT_WIRE": self.wire,
         }
 
 
@@ -175,6 +179,12 @@ def read_config(timeout: float = DEFAULT_TIMEOUT) -> Config:
         tuning_file=env.path("COMMKIT_TUNING_FILE"),
         host_id=env.text("COMMKIT_HOST_ID"),
         calibrate="on" if calibrate in _TRUE else "off" if calibrate in _FALSE else "auto",
+        wire=env.choice("COMMKIT_WIRE", WIRES, "full"),
     )
+    if config.deterministic and config.wire != "full":
+        raise ConfigError(
+            "COMMKIT_WIRE=int8 applies to some sizes only, so a result would depend on its batch, "
+            'which COMMKIT_DETERMINISTIC=1 forbids. Pass wire="int8" to the calls instead.'
+        )
     env.warn_of_unknown_names()
     return config

@@ -6,6 +6,9 @@ import torch
 from torch import Tensor
 from torch.distributed import ReduceOp
 
+from commkit.core.call import FLOATS
+from commkit.core.config import WIRES
+
 ReduceOpLike = ReduceOp | ReduceOp.RedOpType | None
 _COMBINE: dict[str, Callable[..., Tensor]] = {
     "SUM": torch.add,
@@ -28,6 +31,15 @@ def reduce_op_name(op: object) -> str:
     if name not in _COMBINE:
         raise ValueError(f"op must be a ReduceOp among {', '.join(_COMBINE)}, not {op!r}")
     return str(name)
+
+
+def check_wire(wire: object, dtype: torch.dtype, reduce_op: str = "SUM") -> None:
+    if wire is not None and wire not in WIRES:
+        raise ValueError(f'wire must be "int8", "full" or None, not {wire!r}')
+    if wire == "int8" and (dtype not in FLOATS or reduce_op != "SUM"):
+        raise ValueError(
+            f'wire="int8" takes sums of bf16, fp16 and fp32, not {reduce_op} of {dtype}'
+        )
 
 
 def check_reducible(dtype: torch.dtype, op: str) -> None:

@@ -31,6 +31,8 @@ def signature(call: Call, function: str = "") -> str:
     shape = shared.pop("shape") or (
         (call.rows, call.columns) if call.numel != 1 and not call.has_splits else ()
     )
+    if shared["wire"] != "int8":
+        del shared["wire"]
     details = {
         "op": None if call.reduce_op == "SUM" else call.reduce_op,
         "counts": None if call.is_even else list(call.counts),
@@ -65,7 +67,7 @@ def _digest(call: Call) -> int:
         _DTYPE_NUMBERS[call.dtype],
         _kind_number(call.reduce_op, call.fusion, shared.packed),
     )
-    forms = call.stripe, call.widths, call.wide_weights, call.has_splits
+    forms = call.stripe, call.widths, call.wide_weights, call.has_splits, shared.wire == "int8"
     numbers = shared.root, shared.num_experts, shared.eps, shared.eps_2, shared.weight_bias
     return hash((kind, sizes, forms, numbers)) % (1 << 64)
 

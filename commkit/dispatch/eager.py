@@ -29,6 +29,7 @@ from commkit.group.stalls import setting_up_for
 from commkit.memory.heap import HEAPS, Heap, heap_holding
 from commkit.selection.registry import parse_backend
 from commkit.selection.router import router_of
+from commkit.selection.wire import on_its_wire
 
 _MAX_ROUTES = 4096
 
@@ -138,6 +139,7 @@ def _resolve(
     check_outs(op, outputs, outs, device)
     backend = parse_backend(backend)
     origin = origin_for(call, op.name, op.function)
+    is_our_own = isinstance(group, Group)  # only commkit's tests and providers have one to call on
 
     def bind(live: Group) -> Route:
         heap = live.find(Heap)
@@ -145,11 +147,11 @@ def _resolve(
         direct = op.direct_operands(inputs, outs, options) if is_direct else ()
         staging = Staging(op, outputs, inputs, outs, device, direct)
         routed = call._replace(direct=is_direct, origin=origin)
+        routed = on_its_wire(routed, live, follows_variable=not is_our_own)
         router = router_of(live)
         runner = router.bind(routed, backend)
         runner = observed(runner, op, routed, live, lambda: router.choose(routed, backend).label)
-        # Only commkit's own tests and providers have a Group to call on.
-        tally = Tally() if isinstance(group, Group) else live.tallies[op.function]
+        tally = Tally() if is_our_own else live.tallies[op.function]
         return Route(live, staging, runner, tally, op.first_tensor(inputs, outs).nbytes)
 
     before = setting_up_for.set(origin)

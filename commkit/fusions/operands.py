@@ -46,6 +46,7 @@ class FusedOptions(NamedTuple):
     keep_reduced: bool = False
     moe: str | None = None  # the name of its class
     routed_scale: float = 1.0
+    wire: str | None = "full"
 
 
 OUTPUT_FIELDS = tuple(each.name for each in fields(FusedOutput))
@@ -90,7 +91,11 @@ def alike(first: Any, second: Any) -> tuple[Any, Any]:
 
 
 def flatten(
-    tensor: Tensor | None, params: FusionParams, rank: int | None, early_signal: bool | None
+    tensor: Tensor | None,
+    params: FusionParams,
+    rank: int | None,
+    early_signal: bool | None,
+    wire: str | None = "full",
 ) -> tuple[FusedInputs, FusedOptions]:
     if not isinstance(params, FusionParams):
         raise TypeError(f"fusion_params must be a FusionParams, not {type(params).__name__}")
@@ -134,6 +139,7 @@ def flatten(
         as_flag("keep_reduced", params.keep_reduced),
         None if moe is None else moe.name,
         routed_scale,
+        wire,
     )
     return inputs, options
 

@@ -45,6 +45,18 @@ class Queued:
         """Whether it is over, and has called back, within the time."""
         return (self.is_over and self.queue.is_own_thread()) or self._called_back.wait(seconds)
 
+    def has_ended(self) -> bool:
+        """On the GPU too. It never blocks."""
+        return self.is_over and (self.ended is None or self.ended.query())
+
+    def failure(self) -> Exception | None:
+        """A kernel fails after its launch, and tells only its group."""
+        if self.error is None and self.device.type == "cuda":
+            for group in self.queue.groups:
+                if group.device == self.device:
+                    return group.heard_failure()
+        return self.error
+
     def finish(self, error: Exception | None) -> None:
         """The first outcome counts."""
         with self._lock:
@@ -70,6 +82,11 @@ class CallQueue:
         self._thread: threading.Thread | None = None
         self._last_stream: torch.cuda.Stream | None = None
         self._last_key = (-1, 0)  # that stream's handle, and whether it was being captured
+
+    @property
+    def has_pending(self) -> bool:
+        """Whether the thread has calls to run, which a new one must follow."""
+        return bool(self._pending)
 
     def take_turn(self, device: torch.device) -> None:
         """What the caller runs next, on its current stream, follows all earlier calls."""

@@ -17,6 +17,13 @@ from commkit.memory.pinned import COPY_SLOT_BYTES, COPY_SLOTS
 
 # The buffers, as places from the end of a list that starts with every rank's window.
 INPUT, OUTPUT, SCRATCH = -3, -2, -1
+COPIED_OPS = (
+    "all_reduce",
+    "token_reduce_scatter",
+    "token_all_gather",
+    "broadcast",
+    "all_to_all_single",
+)
 _ROUND_BYTES = 300_000  # a link carries about so much in the time that a barrier takes
 _ALIGNMENT = 256
 
@@ -101,6 +108,10 @@ def _peers(rank: int, ranks: int) -> list[int]:
     return [(rank + places) % ranks for places in range(1, ranks)]
 
 
+def _lane(sender: int, receiver: int, ranks: int) -> int:
+    return (receiver - sender - 1) % ranks
+
+
 def _gather(own: Span, sizes: Sequence[int], rank: int) -> list[Round]:
     shards = _shards(OUTPUT, sizes)
     received = [_Flow(shards[peer], peer) for peer in _peers(rank, len(sizes))]
@@ -117,9 +128,9 @@ def _summed(
     stride, addends = round_up(own.nbytes, _ALIGNMENT), [own] * ranks
     for place, peer in enumerate(_peers(rank, ranks)):
         addends[peer] = Span(SCRATCH, place * stride, own.nbytes)
-    # A peer's lanes are in its own ring order.
+
     received = [
-        _Flow(addends[peer], peer, (rank - peer - 1) % ranks) for peer in _peers(rank, ranks)
+        _Flow(addends[peer], peer, _lane(peer, rank, ranks)) for peer in _peers(rank, ranks)
     ]
     steps: list[Round | Sum] = [*_rounds(sent, received, longest, lanes=ranks - 1)]
     if own.nbytes:
@@ -129,7 +140,7 @@ def _summed(
 
 def _scatter(output: Span, sizes: Sequence[int], rank: int) -> Schedule:
     shards, ranks = _shards(INPUT, sizes), len(sizes)
-    sent = [_Flow(shards[peer], rank, lane) for lane, peer in enumerate(_peers(rank, ranks))]
+    sent = [_Flow(shards[peer], rank, _lane(rank, peer, ranks)) for peer in _peers(rank, ranks)]
     return _summed(sent, shards[rank], output, rank, ranks, max(sizes))
 
 
@@ -145,21 +156,35 @@ def _all_reduce(call: Call, rank: int) -> Schedule:
     return scatter._replace(steps=[*scatter.steps, *_gather(own, sizes, rank)])
 
 
+def _all_to_all(sizes: Sequence[int], rank: int) -> Schedule:
+    sources, targets, ranks = _shards(INPUT, sizes), _shards(OUTPUT, sizes), len(sizes)
+    sent = [_Flow(sources[peer], rank, _lane(rank, peer, ranks)) for peer in _peers(rank, ranks)]
+    received = [
+        _Flow(targets[peer], peer, _lane(peer, rank, ranks)) for peer in _peers(rank, ranks)
+    ]
+    rounds = _rounds(sent, received, max(sizes), lanes=ranks - 1)
+    rounds[0].down.append(Copy(targets[rank], sources[rank]))
+    return Schedule([*rounds])
+
+
 def piece_counts(call: Call) -> list[int]:
     """Of each half of the call's schedule, which has one round more."""
     peers = call.ranks - 1
     if call.op != "all_reduce":
-        return [_piece_count(max(shard_bytes(call)), peers if call.adds else 1)]
+        has_lanes = call.adds or call.op == "all_to_all_single"
+        return [_piece_count(max(shard_bytes(call)), peers if has_lanes else 1)]
     if call.ranks == 2:
         return [_piece_count(call.nbytes, 1)]
     return [_piece_count(call.nbytes // call.ranks, lanes) for lanes in (peers, 1)]
 
 
 def schedule(call: Call, rank: int) -> Schedule:
-    """For an all-reduce, a token scatter, a token gather or a broadcast."""
+    """For one of COPIED_OPS, without a fusion or splits."""
     if call.op == "all_reduce":
         return _all_reduce(call, rank)
     sizes = shard_bytes(call)
+    if call.op == "all_to_all_single":
+        return _all_to_all(sizes, rank)
     if call.adds:
         return _scatter(Span(OUTPUT, 0, sizes[rank]), sizes, rank)
     return Schedule([*_gather(Span(INPUT, 0, sizes[rank]), sizes, rank)])

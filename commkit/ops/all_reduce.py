@@ -2,17 +2,19 @@
 
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 from torch.distributed import ReduceOp
 
 from commkit.backends.base import BackendLike
 from commkit.core.call import Call, Own, Place, Shared
 from commkit.core.checks import check_signal, check_tensor
-from commkit.core.numerics import ReduceOpLike, check_reducible, reduce_op_name
+from commkit.core.numerics import ReduceOpLike, check_reducible, check_wire, reduce_op_name
 from commkit.core.op import Composition, Described, InPlace, Inputs, Op, Output, Traffic
 from commkit.core.shapes import as_matrix
 from commkit.dispatch.entry import run
 from commkit.group.membership import GroupLike
+from commkit.ops.int8_wire import over_an_int8_wire
 
 _SUM = ReduceOp.SUM
 
@@ -20,9 +22,10 @@ _SUM = ReduceOp.SUM
 class ReduceOptions(NamedTuple):
     reduce_op: str = "SUM"
     early_signal: bool | None = None
+    wire: str | None = "full"
 
 
-_USUAL = ReduceOptions()
+_USUAL = ReduceOptions(wire=None)
 
 
 def all_reduce(
@@ -33,6 +36,7 @@ def all_reduce(
     *,
     out: Tensor | None = None,
     early_signal: bool | None = None,
+    wire: str | None = None,
 ) -> Tensor:
     """Returns the sum, or `op`, of every rank's tensor.
 
@@ -44,10 +48,12 @@ def all_reduce(
         out: where to write, with the shape and dtype of `tensor`. `out=tensor` works in place.
         early_signal: lets the next kernel start while this one runs, which is safe only if it
             waits before it reads. None follows COMMKIT_PDL.
+        wire: "int8" sends a sum of bf16, fp16 or fp32 as blocks of 128 bytes with a scale, which
+            loses precision; "full" sends it as it is. None follows COMMKIT_WIRE.
     """
     options = _USUAL
-    if op is not _SUM or early_signal is not None:
-        options = ReduceOptions(reduce_op_name(op), check_signal(early_signal))
+    if op is not _SUM or early_signal is not None or wire is not None:
+        options = ReduceOptions(reduce_op_name(op), check_signal(early_signal), wire)
     return run(ALL_REDUCE, group, backend, (tensor,), (out,), options)[0]
 
 
@@ -58,6 +64,7 @@ class AllReduce(Op[ReduceOptions]):
         (x,) = inputs
         shape = tuple(check_tensor("tensor", x).shape)
         check_reducible(x.dtype, options.reduce_op)
+        check_wire(options.wire, x.dtype, options.reduce_op)
         rows, columns = as_matrix(shape)
         own = Own(early_signal=options.early_signal)
         call = Call(
@@ -67,7 +74,7 @@ class AllReduce(Op[ReduceOptions]):
             rows,
             columns,
             reduce_op=options.reduce_op,
-            shared=Shared(shape),
+            shared=Shared(shape, wire=options.wire),
             own=own,
         )
         return call, (Output(shape, x.dtype, in_place=InPlace(0)),)
@@ -82,4 +89,15 @@ class AllReduce(Op[ReduceOptions]):
         return inputs + outs
 
 
+class AllReduceInt8(AllReduce):
+    """What a sum becomes whose wire is int8. Its rows matter, since blocks end with them."""
+
+    def traffic(self, call: Call) -> Traffic:
+        return super().traffic(call._replace(dtype=torch.int8))
+
+    def compositions(self, call: Call) -> list[Composition]:
+        return [over_an_int8_wire(call)]
+
+
 ALL_REDUCE = AllReduce("all_reduce")
+ALL_REDUCE_INT8 = AllReduceInt8("all_reduce_int8", "all_reduce")

@@ -45,6 +45,7 @@ def all_reduce_rms_norm(
     backend: BackendLike = None,
     out: FusedOutput | None = None,
     early_signal: bool | None = None,
+    wire: str | None = None,
 ) -> NormOutput:
     """Returns, from one launch, what this program would:
 
@@ -60,7 +61,7 @@ def all_reduce_rms_norm(
         out: its given fields are written. `out.residual` may be `residual`, but no two of its
             fields may overlap.
 
-    `group`, `backend` and `early_signal` are as in `all_reduce`.
+    `group`, `backend`, `early_signal` and `wire` are as in `all_reduce`.
     """
     quant, quant_scale = split_quant(quant)
     inputs = FusedInputs(
@@ -72,6 +73,7 @@ def all_reduce_rms_norm(
         weight_bias=weight_bias,
         quant=quant,
         early_signal=check_signal(early_signal),
+        wire=wire,
     )
     return NormOutput(*run(ALL_REDUCE_RMS_NORM, group, backend, inputs, flat_outs(out), options))
 
@@ -85,6 +87,7 @@ def fused_all_reduce(
     *,
     out: FusedOutput | None = None,
     early_signal: bool | None = None,
+    wire: str | None = None,
 ) -> Tensor | FusedOutput:
     """Returns an all-reduce, with MoE before it and residual, RMSNorm and a quantiser after it.
 
@@ -96,7 +99,9 @@ def fused_all_reduce(
 
     The other arguments are as in `all_reduce_rms_norm`.
     """
-    return _run(FUSED_ALL_REDUCE, tensor, rank, group, backend, fusion_params, out, early_signal)
+    return _run(
+        FUSED_ALL_REDUCE, tensor, rank, group, backend, fusion_params, out, early_signal, wire=wire
+    )
 
 
 def fused_reduce_scatter(
@@ -151,10 +156,11 @@ def _run(
     out: FusedOutput | None,
     early_signal: bool | None,
     dim: int = -1,
+    wire: str | None = "full",
 ) -> Tensor | FusedOutput:
     params = FusionParams() if params is None else params
     inputs, options = flatten(
-        tensor, params, whole_number("rank", rank), check_signal(early_signal)
+        tensor, params, whole_number("rank", rank), check_signal(early_signal), wire
     )
     if not options.fusion_op and options.moe is None:
         return _unfused(op, inputs, options, group, backend, out, dim)
@@ -188,7 +194,12 @@ def _unfused(
         counts = options.scattered_num_tokens or split_evenly(rows, place.size)
         return run(_PLAIN_SCATTER, group, backend, (x,), outs, ScatterOptions(counts))[0]
     return run(
-        _PLAIN_SUM, group, backend, (x,), outs, ReduceOptions(early_signal=options.early_signal)
+        _PLAIN_SUM,
+        group,
+        backend,
+        (x,),
+        outs,
+        ReduceOptions("SUM", options.early_signal, options.wire),
     )[0]
 
 

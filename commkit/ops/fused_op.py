@@ -3,11 +3,13 @@
 import math
 from functools import partial
 
+import torch
 from torch import Tensor
 
-from commkit.core.call import NO_QUANTISER, NO_SOURCE, Call, Fusion, Own, Place, Shared
+from commkit.core.call import NO_QUANTISER, NO_SOURCE, Call, Fusion, Own, Place, Runner, Shared
 from commkit.core.catalog import family_of
 from commkit.core.checks import REAL_DTYPES, check_counts, check_tensor, check_width
+from commkit.core.numerics import check_wire
 from commkit.core.op import (
     OPS,
     Composition,
@@ -17,6 +19,7 @@ from commkit.core.op import (
     Op,
     Output,
     Outputs,
+    Site,
     Traffic,
 )
 from commkit.core.shapes import Shape, as_matrix, split_evenly
@@ -112,6 +115,7 @@ class FusedOp(Op[FusedOptions]):
         if params.quant is not None:
             quantiser = params.quant.kernel_part(widths[0] if widths else columns, like.dtype)
             params.quant.check_scale(like.device)
+        check_wire(options.wire, like.dtype)
         sharded = self._is_sharded(options)
         fusion = Fusion(
             source=params.moe.kernel_part() if params.moe else NO_SOURCE,
@@ -125,6 +129,7 @@ class FusedOp(Op[FusedOptions]):
             eps=options.eps,
             eps_2=options.eps_2 if widths else 0.0,
             weight_bias=options.weight_bias,
+            wire=options.wire,
         )
         call = Call(
             self.family,
@@ -167,11 +172,27 @@ class FusedOp(Op[FusedOptions]):
         return OPS[self.plain].traffic(call)
 
     def compositions(self, call: Call) -> list[Composition]:
-        parts = [call.part(self.plain)]
-        if call.fusion and call.fusion.sharded:
-            parts = [call.part("token_reduce_scatter"), call.part("token_all_gather")]
+        assert call.fusion
         rows = call.counts if call.counts and not self.gathers else (call.rows,) * call.ranks
-        return [Composition(parts, partial(in_steps, call, rows), passes=2)]
+        exchange, build = call.part(self.plain), partial(in_steps, call, rows)
+        if call.fusion.int8_wire:
+            exchange = call.part("all_reduce_int8", counts=())
+            build = partial(_on_own_rows, call) if call.fusion.sharded else build
+        elif call.fusion.sharded:
+            exchange = call.part("token_reduce_scatter")
+        parts = [exchange, call.part("token_all_gather")] if call.fusion.sharded else [exchange]
+        return [Composition(parts, build, passes=2)]
+
+
+def _on_own_rows(call: Call, site: Site, all_reduce: Runner, gather: Runner) -> Runner:
+    """A sharded fusion whose sum is one of all rows, which gives an int8 wire's bits."""
+
+    def scatter(x: Tensor, own: Tensor) -> None:
+        total = torch.empty_like(x)
+        all_reduce(x, total)
+        own.copy_(total.split(list(call.counts))[site.rank])
+
+    return in_steps(call, call.counts, site, scatter, gather)
 
 
 def _outputs(call: Call, params: FusionParams, leading: Shape, own: Shape) -> Outputs:

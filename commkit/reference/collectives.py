@@ -15,7 +15,21 @@ _ARITHMETIC = {"SUM": operator.add, "AVG": operator.add, "PRODUCT": operator.mul
 _ORDERS = {"MIN": torch.minimum, "MAX": torch.maximum}
 
 
-def all_reduce(inputs: Sequence[Tensor], op: ReduceOp.RedOpType = ReduceOp.SUM) -> Tensor:
+def _as_int8_carries_it(x: Tensor) -> Tensor:
+    blocks = []
+    for v in torch.atleast_1d(x).detach().float().split(128, -1):
+        s = v.abs().amax(-1, keepdim=True) / v.new_tensor(127)
+        q = (v / s).round().clamp(-127, 127)
+        blocks.append(torch.where(s.isfinite(), torch.where(s == 0, 0, s * q + 0.0), torch.nan))
+    return torch.cat(blocks, -1).view(x.shape)
+
+
+def all_reduce(
+    inputs: Sequence[Tensor], op: ReduceOp.RedOpType = ReduceOp.SUM, *, wire: str = "full"
+) -> Tensor:
+    if wire == "int8" and len(inputs) > 1 and inputs[0].numel():
+        total = all_reduce([_as_int8_carries_it(x) for x in inputs])
+        return (total if len(inputs) == 2 else _as_int8_carries_it(total)).to(inputs[0].dtype)
     dtype, combine = inputs[0].dtype, (_BITWISE | _ARITHMETIC | _ORDERS)[op.name]
     terms = [x.detach() for x in inputs]
     is_whole = not (dtype.is_floating_point or dtype.is_complex)

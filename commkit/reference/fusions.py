@@ -47,10 +47,12 @@ def _with_experts(moe: object, shared: Tensor | None) -> Tensor:
     return (total if shared is None else total + shared.float()).to(like.dtype)
 
 
-def _reduced(inputs: Sequence[Tensor | None], params: Sequence[FusionParams]) -> Tensor:
+def _reduced(
+    inputs: Sequence[Tensor | None], params: Sequence[FusionParams], wire: str = "full"
+) -> Tensor:
     pairs = zip(inputs, params, strict=True)
     terms = [_with_experts(p.moe, x) if p.moe else x for x, p in pairs]
-    return all_reduce([term for term in terms if term is not None])
+    return all_reduce([term for term in terms if term is not None], wire=wire)
 
 
 def _residual_norm(reduced: Tensor, p: FusionParams, add_in: Tensor | None) -> FusedOutput:
@@ -78,9 +80,9 @@ def _kept(output: FusedOutput, p: FusionParams) -> FusedOutput:
 
 
 def fused_all_reduce(
-    inputs: Sequence[Tensor | None], params: Sequence[FusionParams]
+    inputs: Sequence[Tensor | None], params: Sequence[FusionParams], *, wire: str = "full"
 ) -> list[Tensor] | list[FusedOutput]:
-    reduced = _reduced(inputs, params)
+    reduced = _reduced(inputs, params, wire)
     if params[0].fusion_op == FusionOp.NONE:
         return [reduced] * len(inputs)
     if not params[0].residual_reduce_scattered:
@@ -105,11 +107,12 @@ def all_reduce_rms_norm(
     eps: float = 1e-6,
     weight_bias: float = 0.0,
     quant: Quantiser | None = None,
+    wire: str = "full",
 ) -> NormOutput:
     p = FusionParams(
         residual=residual, norm_weight=norm_weight, eps=eps, weight_bias=weight_bias, quant=quant
     )
-    return NormOutput(**vars(_kept(_residual_norm(all_reduce(inputs), p, None), p)))
+    return NormOutput(**vars(_kept(_residual_norm(all_reduce(inputs, wire=wire), p, None), p)))
 
 
 def fused_reduce_scatter(

@@ -52,7 +52,7 @@ def cache_path(group: Group) -> Path:
     """Named for all that could change the result."""
     gpus = sorted((member.uuid, member.sms) for member in group.topology.members)
     software = __version__, torch.__version__, sorted(registry.labels())
-    settings = group.config.shared() | {"COMMKIT_CALIBRATE": None}
+    settings = group.config.shared() | {"COMMKIT_CALIBRATE": None, "COMMKIT_WIRE": None}
     facts = (
         str(group.topology),
         gpus,

@@ -8,6 +8,7 @@ from commkit.backends import cost
 from commkit.backends.base import CommBackend
 from commkit.backends.built_in import Admission, BuiltIn, Policy
 from commkit.core.call import Call
+from commkit.core.wire import has_int8_wire
 from commkit.group.group import Group
 from commkit.selection.recipes import Recipe, recipe_for
 from commkit.selection.tuning import Timings
@@ -76,7 +77,7 @@ def weigh(
     if not call.numel:
         return replace(option, us=0.0)
     # Tuning covers ordinary tensors, so the model alone says whether the direct path pays.
-    measured = None if call.direct else timings.lookup_us(call, option.label)
+    measured = None if call.direct or has_int8_wire(call) else timings.lookup_us(call, option.label)
     if measured is not None:
         return replace(option, us=measured, measured=True)
     estimates = [provider.estimate_us(part, algorithm, group) for part in recipe.leaves()]
@@ -110,7 +111,9 @@ def refusals(options: list[Option]) -> str:
     return "; ".join(f"{backend}: {refusal}" for backend, refusal in by_reason)
 
 
-def explanation(chosen: Option, options: list[Option], left_out: Mapping[str, str]) -> Explanation:
+def explanation(
+    chosen: Option, options: list[Option], left_out: Mapping[str, str], has_int8_wire: bool
+) -> Explanation:
     forced_by = chosen.forced_by
 
     def time_of(option: Option) -> str:
@@ -118,7 +121,9 @@ def explanation(chosen: Option, options: list[Option], left_out: Mapping[str, st
         steps = ", as separate steps" if option.in_steps else ""
         return steps + ("" if option.us is None else f", {option.us:.1f} us {source}")
 
-    reasons = {chosen.label: f"chosen{f' by {forced_by}' if forced_by else ''}{time_of(chosen)}"}
+    how = f"chosen by {forced_by}" if forced_by else "chosen"
+    wire = ", over an int8 wire" if has_int8_wire else ""
+    reasons = {chosen.label: f"{how}{wire}{time_of(chosen)}"}
     for option in sorted(options, key=Option.sort_key):
         if option.refusal:
             reason = f"cannot: {option.refusal}"

@@ -9,6 +9,7 @@ from commkit.backends.built_in import BuiltIn
 from commkit.core.caches import BoundedDict
 from commkit.core.call import Call
 from commkit.core.size_classes import size_class
+from commkit.core.wire import has_int8_wire
 from commkit.errors import UnsupportedError
 from commkit.group.group import Group
 from commkit.selection import choice, registry
@@ -73,7 +74,7 @@ class Ranking:
     def explain(self, call: Call, chosen: Option) -> Explanation:
         options = self._all_options(size_class(call))
         left_out = {o.label: reason for o in options if (reason := self._why_left_out(o))}
-        return choice.explanation(chosen, options, left_out)
+        return choice.explanation(chosen, options, left_out, has_int8_wire(call))
 
     def contenders(self, call: Call) -> list[Option]:
         """The routes that a measurement could put first. None where an override decides."""

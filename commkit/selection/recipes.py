@@ -8,6 +8,7 @@ from commkit.backends.base import CommBackend
 from commkit.core.call import Call, Origin, Runner
 from commkit.core.op import OPS, Composition
 from commkit.core.shapes import Shape
+from commkit.core.wire import has_int8_wire
 from commkit.errors import UnsupportedError
 from commkit.group.group import Group
 from commkit.kernels.launcher import launcher_of
@@ -70,7 +71,10 @@ def recipe_for(
 
     `tried` keeps two ops from being composed of each other.
     """
-    refusal = provider.why_unsupported(call, algorithm, group)
+    if has_int8_wire(call):
+        refusal: str | None = "it carries an int8 wire as bytes"
+    else:
+        refusal = provider.why_unsupported(call, algorithm, group)
     if not refusal:
         return Recipe(call)
     refusals, tried = [refusal], (*tried, call.op)

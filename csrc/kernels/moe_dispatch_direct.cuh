@@ -20,7 +20,8 @@ DEVICE void note_arrivals(const Arguments& args, u32 token, bool failed) {
   UNROLL for (int sender = 0; sender < kRanks; ++sender) {
     senders |= ballot(id[sender] >= 0) ? 1u << sender : 0;
   }
-  if (lane < kRanks) store<u8>(args.routes.received + u64{token} * kRanks + lane, senders >> lane & 1);
+  u8* received = args.routes.received + u64{token} * kRanks;
+  if (lane < kRanks) store<u8>(received + lane, senders >> lane & 1);
 }
 
 KERNEL(Arguments args) {

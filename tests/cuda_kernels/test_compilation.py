@@ -40,12 +40,14 @@ def every_kernel(capability):
     local, found = plans.Target(1, unicast.hardware), []
     for call in all_calls():
         protocols = () if call.op.startswith("fused") else protocols_of(call)
-        if call.widths != (50, 21):
+        if call.op in specs.SPECS and call.widths != (50, 21):
             found += [specs.plan(call, name, unicast) for name in {"one_shot", *protocols}]
     qk = call_of("fused_parallel_qknorm", (3, 21, 7), torch.float32, 4)
     found += [specs.plan(qk, name, local) for name in ("measure", "apply")]
     quantiser = Fusion(NO_SOURCE, QUANTISE.name, KernelPart("quant/fp8_static"))
     found.append(specs.plan(SUM.part("fused_all_reduce", fusion=quantiser), "none", local))
+    topk = call_of("sharded_topk", (3, 1000), torch.bfloat16, 4)
+    found += [specs.plan(topk, step, local) for step in specs.STEPS]
     large = call_of("all_reduce", (512, 4096), torch.bfloat16, 4)
     ops = "token_all_gather", "token_reduce_scatter"
     for call in (SUM, large, *(call_of(op, (8, 64), torch.bfloat16, 4) for op in ops)):

@@ -77,6 +77,14 @@ def test_gathers_keep_every_bit_pattern(algorithm):
     sim.run()
 
 
+@pytest.mark.parametrize("ranks", [2, 5])
+def test_all_to_all_by_copies(ranks):
+    sim = HostSimulator(ranks, 1)
+    for width in (1, 9001):
+        sim.queue(Case("all_to_all_single", (2 * ranks, width)), "copies")
+    sim.run()
+
+
 FROM_ONE_RANK = Case("token_all_gather", (1, 140_000), counts=(1, 0))
 PLANTED = {
     "a flag that can overtake its data": (

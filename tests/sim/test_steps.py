@@ -22,6 +22,7 @@ def every_case(op):
     [
         ("moe_dispatch_by_expert", {"sort_by_expert"}),
         ("moe_combine_by_expert", {"weigh_experts"}),
+        ("all_reduce_int8", {"int8_encode", "int8_add", "int8_decode"}),
         ("sharded_topk", {"topk_candidates", "topk_merge"}),
     ],
 )

@@ -87,17 +87,10 @@ class Work(_Base):
         return True
 
     def is_completed(self) -> bool:
-        queued = self._queued
-        return queued.is_over and (queued.ended is None or queued.ended.query())
+        return self._queued.has_ended()
 
     def exception(self) -> Exception | None:
-        """A kernel fails after its launch, and tells only its group."""
-        queued = self._queued
-        if queued.error is None and queued.device.type == "cuda":
-            for group in queued.queue.groups:
-                if group.device == queued.device:
-                    return group.heard_failure()
-        return queued.error
+        return self._queued.failure()
 
     def get_future(self) -> Future:
         """Only a callback that raises gives a future an error that C++, and so DDP, can see."""

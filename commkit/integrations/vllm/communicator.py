@@ -69,6 +69,8 @@ class CommkitCommunicator(CudaCommunicator):
         if self.global_rank == 0:
             provider = router_of(group).choose(Call("all_reduce", dtype, group.size, 1, 8)).backend
             mode = ", deterministic" if group.config.deterministic else ""
+            if group.config.wire != "full":
+                mode += f", COMMKIT_WIRE={group.config.wire}"
             text = "commkit %s runs the %s group's %s on %s (%s%s)"
             _logger.info(text, commkit.__version__, kind, what, provider, group.topology, mode)
         return group

@@ -7,6 +7,7 @@ from torch.distributed import ProcessGroup
 from commkit.core.op import Output
 from commkit.fusions.quantisers import FP8PerGroup, FP8PerToken, FP8Static, Quantiser
 from commkit.integrations.engine import all_reduce_norm
+from commkit.integrations.vllm.microbatches import handed_off
 
 groups: dict[str, ProcessGroup] = {}  # by vLLM's name
 # How a group's scales lie: row-major, or column-major with columns padded to four or not at all.
@@ -18,7 +19,10 @@ def _quantiser(spec: str, scale: Tensor | None) -> Quantiser | None:
     kind, *options = spec.split()
     if kind == "group":
         return FP8PerGroup(int(options[0]), options[1] == "True", options[2] != ROWS)
-    return {"none": None, "token": FP8PerToken(), "static": FP8Static(scale)}[kind]  # type: ignore[arg-type]
+    if kind == "static":
+        assert scale is not None
+        return FP8Static(scale)
+    return {"none": None, "token": FP8PerToken()}[kind]
 
 
 def _in_vllms_layout(name: str, x: Tensor, spec: str) -> Tensor:
@@ -39,18 +43,19 @@ def _run(
     group: str,
 ) -> list[Tensor]:
     names = outputs.split()
-    out = all_reduce_norm(
-        groups[group],
-        x,
-        residual=residual,
-        norm_weight=weight,
-        inner_norm_weight=inner_weight,
-        eps=eps,
-        weight_bias=weight_bias,
-        quant=_quantiser(quant, scale),
-        keep_norm="norm" in names,
-        keep_reduced="reduced" in names,
-    )
+    with handed_off():
+        out = all_reduce_norm(
+            groups[group],
+            x,
+            residual=residual,
+            norm_weight=weight,
+            inner_norm_weight=inner_weight,
+            eps=eps,
+            weight_bias=weight_bias,
+            quant=_quantiser(quant, scale),
+            keep_norm="norm" in names,
+            keep_reduced="reduced" in names,
+        )
     return [_in_vllms_layout(name, getattr(out, name), quant) for name in names]
 
 

@@ -19,6 +19,7 @@ from commkit.kernels.specs.gathers import (
 from commkit.kernels.specs.qk_norm import QkNormSpec
 from commkit.kernels.specs.scatters import AllToAllSpec, ScatterSpec, TokenScatterSpec
 from commkit.kernels.specs.steps import (
+    Int8WireSpec,
     SortByExpertSpec,
     TopkCandidatesSpec,
     TopkMergeSpec,
@@ -53,6 +54,9 @@ STEPS: dict[str, KernelSpec] = {
     "weigh_experts": WeighExpertsSpec(),
     "topk_candidates": TopkCandidatesSpec(),
     "topk_merge": TopkMergeSpec(),
+    "int8_encode": Int8WireSpec(from_wire=False, to_wire=True),
+    "int8_add": Int8WireSpec(from_wire=True, to_wire=True),
+    "int8_decode": Int8WireSpec(from_wire=True, to_wire=False),
 }
 
 

@@ -8,9 +8,11 @@ from torch import Tensor
 from commkit.core.call import Call, KernelPart
 from commkit.core.experts import MOST_SORTED_EXPERTS, Dispatched
 from commkit.core.packing import row_bytes
+from commkit.core.shapes import ceil_div
 from commkit.core.tensors import address
+from commkit.core.wire import BLOCK, WireStep, shard_bytes
 from commkit.errors import UnsupportedError
-from commkit.kernels.kernel import Kernel, Tiling
+from commkit.kernels.kernel import WARP, Kernel, Tiling
 from commkit.kernels.plans import Filler, KernelSpec, Launch, Target
 
 _TOPK_THREADS = 512
@@ -59,6 +61,31 @@ class WeighExpertsSpec(KernelSpec):
         def fill(x: Tensor, weights: Tensor, places: Tensor, out: Tensor) -> None:
             args.input, args.weights, args.output = x.data_ptr(), weights.data_ptr(), out.data_ptr()
             args.places, args.top_k = places.data_ptr(), places.shape[1]
+
+        return fill
+
+
+class Int8WireSpec(KernelSpec):
+    def __init__(self, from_wire: bool, to_wire: bool) -> None:
+        self._constants = ("kFromWire", from_wire), ("kToWire", to_wire)
+
+    def kernel(self, largest: Call, protocol: str, target: Target) -> Kernel:
+        part = KernelPart("kernels/int8_wire", self._constants)
+        return _kernel(part, largest.dtype, Tiling(256, 1, blocks_per_sm=6))
+
+    def extent(self, call: Call, kernel: Kernel) -> tuple[int, list[int]]:
+        """A warp has a block of the wire."""
+        return kernel.tiling.threads // WARP, [call.rows * ceil_div(call.columns, BLOCK)]
+
+    def filler(self, launch: Launch) -> Filler:
+        args, call = launch.args, launch.call
+        args.width = call.columns
+        args.tensor_blocks = call.rows * ceil_div(call.columns, BLOCK)
+
+        def fill(source: Tensor, target: Tensor, step: WireStep) -> None:
+            args.source, args.target = source.data_ptr(), target.data_ptr()
+            args.blocks, args.shard_blocks, args.addends = step
+            args.shard_bytes = shard_bytes(step.shard_blocks)
 
         return fill
 
