@@ -7,7 +7,6 @@ import ctypes
 import functools
 import os
 import subprocess
-from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -29,18 +28,18 @@ def keep_nccl_off_the_gpus_memory() -> None:
     shares_a_gpu = torch.cuda.device_count() < dist.get_world_size()
     if not (shares_a_gpu and os.environ.get("NCCL_P2P_DISABLE") == "1"):
         return
-    mappings = [line.split() for line in Path("/proc/self/maps").read_text().splitlines()]
-    span, *_, path = next(words for words in mappings if "libnccl.so" in words[-1])
-    start = int(span.partition("-")[0], 16)
+    known = ctypes.cast(ctypes.CDLL(None).ncclGetVersion, ctypes.c_void_p).value or 0
+    path = os.environ["LD_PRELOAD"]  # torch's own NCCL takes no two ranks on one GPU
     listing = subprocess.check_output(["nm", "--defined-only", "--demangle", path], text=True)
-    addresses = {
-        name.partition("(")[0]: start + int(offset, 16)
+    offsets = {
+        name.partition("(")[0]: int(offset, 16)
         for offset, _, name in (line.split(maxsplit=2) for line in listing.splitlines())
     }
-    transport = addresses["p2pTransport"]
+    start = known - offsets["ncclGetVersion"]
+    transport = start + offsets["p2pTransport"]
     if ctypes.string_at(transport, 3) != b"P2P":
         raise RuntimeError(f"{path} lays its transports out in another way than NCCL 2.32")
-    ctypes.c_void_p.from_address(transport + _NAME_BYTES).value = addresses["nvlsCanConnect"]
+    ctypes.c_void_p.from_address(transport + _NAME_BYTES).value = start + offsets["nvlsCanConnect"]
 
 
 def both_ways() -> str:

@@ -23,8 +23,7 @@ def _address(span: Span, buffers: Sequence[int]) -> int:
 def _copy_all(copies: list[Copy], buffers: Sequence[int], stream: object) -> None:
     for copy in copies:
         target, source = _address(copy.target, buffers), _address(copy.source, buffers)
-        if target != source:
-            cuda.call("cuMemcpyAsync", target, source, copy.source.nbytes, stream)
+        cuda.call("cuMemcpyAsync", target, source, copy.source.nbytes, stream)
 
 
 class CopyEngines(Resource):
@@ -39,14 +38,14 @@ class CopyEngines(Resource):
         group, launcher = self._group, launcher_of(self._group)
         workspace = pinned_workspace(group)
         barrier = launcher.binder(barrier_plan(launcher.target), workspace)(call)
-        sum_binder = launcher.binder(sum_plan(call.dtype, launcher.target)) if call.adds else None
+        dtype = call.dtype if call.adds else torch.uint8
+        sum_binder = launcher.binder(sum_plan(dtype, launcher.target))
         # At the first run, since `prepare` binds calls far larger than any that is made.
         own_schedule = cache(partial(schedule, call, group.rank))
 
         @cache
-        def adder(nbytes: int) -> Runner:
-            assert sum_binder
-            return sum_binder(sum_call(call, nbytes))
+        def adder(addends: int, nbytes: int) -> Runner:
+            return sum_binder(sum_call(call, addends, nbytes))
 
         def run(x: Tensor, out: Tensor) -> None:
             steps, scratch_bytes = own_schedule()
@@ -60,7 +59,9 @@ class CopyEngines(Resource):
                         barrier([(_address(span, buffers), span.nbytes) for span in step.received])
                     else:
                         addends = [_address(span, buffers) for span in step.addends]
-                        adder(step.output.nbytes)(addends, _address(step.output, buffers))
+                        output = _address(step.output, buffers)
+                        if addends != [output]:
+                            adder(len(addends), step.output.nbytes)(addends, output)
 
         return run
 

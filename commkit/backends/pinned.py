@@ -10,24 +10,30 @@ from commkit.core.size_classes import size_class
 from commkit.group.group import Group
 from commkit.kernels.copies import COPIED_OPS, piece_counts
 from commkit.kernels.launcher import launcher_of, why_no_kernels
-from commkit.kernels.plans import Plan, why_no_float_sum
+from commkit.kernels.plans import Plan, Target, why_no_float_sum
 from commkit.kernels.specs import pinned
 from commkit.memory.pinned import pinned_workspace
 
 COPIES = "copies"
-# Fitted with ranks on one H100 over PCIe 5.
-_TRIPS_PER_EPOCH = 3
-_KERNEL_EFFICIENCY = 0.75
-_ROUND_US = 10.0
+# Fitted with 2 to 8 ranks on one H100 over PCIe 5.
+_TRIPS = {"pinned_one_trip": 0.5, "pinned_two_shot": 4.0}  # 2 for the other kernels
+_TRIPS_PER_RANK = 0.5  # in each epoch
+_ROUND_US = 12.0
+# The share of the bytes going up that those coming down do not hide.
+_KERNELS_EXPOSE = 0.35
+_SHARED_ENGINES_EXPOSE = 0.65  # a process with the engines to itself hides them all
 
 
-def _bytes_down_or_up(call: Call, algorithm: str) -> float:
-    """Whichever is more, for the rank with the most. The link carries both at once."""
+def _bytes_down_and_up(call: Call, algorithm: str) -> tuple[float, float]:
+    """Of the busiest rank."""
     peers = call.ranks - 1
     if call.op in ("all_reduce", "fused_all_reduce"):
-        return call.nbytes * (2 * peers / call.ranks if algorithm == "two_shot" else peers)
+        shots = peers if algorithm == "one_shot" else 2 * peers / call.ranks
+        return shots * call.nbytes, call.nbytes
     sizes = pinned.shard_bytes(call)
-    return peers * max(sizes) if call.adds else call.nbytes - min(sizes)
+    if call.adds:
+        return peers * max(sizes), call.nbytes - min(sizes)
+    return call.nbytes - min(sizes), min(sizes)
 
 
 class PinnedBackend(BuiltIn):
@@ -47,12 +53,13 @@ class PinnedBackend(BuiltIn):
             return "it takes two or more ranks"
         return why_not_on_one_host(group) or why_no_kernels(group)
 
-    def _plan(self, call: Call, algorithm: str, group: Group) -> Plan | str:
-        return pinned.plan_or_refusal(size_class(call), algorithm, launcher_of(group).target)
+    def plan(self, call: Call, algorithm: str, target: Target) -> Plan | str:
+        """The kernel of the call's size class, or why there is none."""
+        return pinned.plan_or_refusal(size_class(call), algorithm, target)
 
     def why_unsupported(self, call: Call, algorithm: str, group: Group) -> str | None:
         if algorithm != COPIES:
-            plan = self._plan(call, algorithm, group)
+            plan = self.plan(call, algorithm, launcher_of(group).target)
             return plan if isinstance(plan, str) else None
         if call.op not in COPIED_OPS or call.has_splits:
             return f"its copies have no {call.op} of their own"
@@ -60,16 +67,18 @@ class PinnedBackend(BuiltIn):
 
     def estimate_us(self, call: Call, algorithm: str, group: Group) -> float | None:
         link = cost.host_link_of(group.topology)
+        down, up = _bytes_down_and_up(call, algorithm)
         if algorithm == COPIES:
             counts = piece_counts(call)
-            moved = _bytes_down_or_up(call, "two_shot") * (1 + 1 / sum(counts))
+            exposed = _SHARED_ENGINES_EXPOSE if group.topology.link == "shared" else 0.0
+            moved = max(down, up) + (exposed + 1 / sum(counts)) * min(down, up)
             return cost.transfer_us(link, 0, moved) + (sum(counts) + len(counts)) * _ROUND_US
-        plan = self._plan(call, algorithm, group)
+        plan = self.plan(call, algorithm, launcher_of(group).target)
         assert isinstance(plan, Plan), plan
-        epochs = 2 if plan.kernel.entry.startswith("commkit_pinned_two_shot") else 1
-        is_one_trip = plan.kernel.entry.startswith("commkit_pinned_one_trip")
-        trips = 1 if is_one_trip else epochs * _TRIPS_PER_EPOCH
-        return cost.transfer_us(link, trips, _bytes_down_or_up(call, algorithm), _KERNEL_EFFICIENCY)
+        kernel = plan.kernel.parts[-1].path.removeprefix("kernels/")
+        epochs = 2 if kernel == "pinned_two_shot" else 1
+        trips = _TRIPS.get(kernel, 2.0) + epochs * call.ranks * _TRIPS_PER_RANK
+        return cost.transfer_us(link, trips, max(down, up) + _KERNELS_EXPOSE * min(down, up))
 
     def set_up(self, group: Group) -> None:
         """The long test would show a flag that can arrive before its data."""
@@ -83,6 +92,6 @@ class PinnedBackend(BuiltIn):
     def binder(self, call: Call, algorithm: str, group: Group) -> Binder:
         if algorithm == COPIES:
             return group.resource(CopyEngines, lambda: CopyEngines(group)).bind
-        plan = self._plan(call, algorithm, group)
+        plan = self.plan(call, algorithm, launcher_of(group).target)
         assert isinstance(plan, Plan), plan
         return launcher_of(group).binder(plan, pinned_workspace(group))

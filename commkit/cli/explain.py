@@ -3,6 +3,7 @@
 import argparse
 import json
 
+from commkit.backends.pinned import COPIES, PinnedBackend
 from commkit.backends.windowed import WindowedBackend
 from commkit.cases.problem import EXAMPLES, Problem
 from commkit.cli import options
@@ -39,9 +40,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _blocks(call: Call, backend: str, algorithm: str, group: DescribedGroup) -> int | None:
-    """Of the largest launch that exchanges data. None where another library launches it."""
+    """Of the largest launch that exchanges data. None for copies, and for another library."""
     provider = registry.providers()[backend]
-    if not isinstance(provider, WindowedBackend):
+    if not isinstance(provider, (WindowedBackend, PinnedBackend)) or algorithm == COPIES:
         return None
     recipe, launches = recipe_for(provider, algorithm, call, group), []
     assert isinstance(recipe, Recipe)

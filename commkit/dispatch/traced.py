@@ -114,8 +114,8 @@ def run(
     options: Options,
 ) -> list[Any]:
     """A node writes to none of its arguments, so each `out` costs a copy."""
-    token, *made = torch.ops.commkit.op(*node_arguments(op, group, backend, inputs, options))
-    absent = token.shape[0] - 1
+    token, *rest = torch.ops.commkit.op(*node_arguments(op, group, backend, inputs, options))
+    absent, made = token.shape[0] - 1, list(rest)  # to torch 2.11's Dynamo, `rest` is a tuple
     results = [None if absent >> slot & 1 else made.pop(0) for slot in range(len(outs))]
     check_outs(op, results, outs, token.device)
     for slot, out in enumerate(outs):

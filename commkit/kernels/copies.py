@@ -24,7 +24,7 @@ COPIED_OPS = (
     "broadcast",
     "all_to_all_single",
 )
-_ROUND_BYTES = 300_000  # a link carries about so much in the time that a barrier takes
+_ROUND_BYTES = 600_000  # a link carries about so much in the time that a barrier takes
 _ALIGNMENT = 256
 
 
@@ -52,6 +52,8 @@ class Round(NamedTuple):
 
 
 class Sum(NamedTuple):
+    """A kernel. With one addend it keeps every bit."""
+
     addends: list[Span]
     output: Span
 
@@ -112,13 +114,16 @@ def _lane(sender: int, receiver: int, ranks: int) -> int:
     return (receiver - sender - 1) % ranks
 
 
-def _gather(own: Span, sizes: Sequence[int], rank: int) -> list[Round]:
+def _kept(source: Span, target: Span) -> list[Sum]:
+    """By a kernel: under MPS, a copy within the GPU can wait a time slice for its engine."""
+    return [Sum([source], target)] if source.nbytes and source != target else []
+
+
+def _gather(own: Span, sizes: Sequence[int], rank: int) -> list[Round | Sum]:
     shards = _shards(OUTPUT, sizes)
     received = [_Flow(shards[peer], peer) for peer in _peers(rank, len(sizes))]
     rounds = _rounds([_Flow(own, rank)], received, max(sizes), lanes=1)
-    if own.nbytes and own != shards[rank]:
-        rounds[0].down.append(Copy(shards[rank], own))
-    return rounds
+    return [*_kept(own, shards[rank]), *rounds]
 
 
 def _summed(
@@ -163,8 +168,7 @@ def _all_to_all(sizes: Sequence[int], rank: int) -> Schedule:
         _Flow(targets[peer], peer, _lane(peer, rank, ranks)) for peer in _peers(rank, ranks)
     ]
     rounds = _rounds(sent, received, max(sizes), lanes=ranks - 1)
-    rounds[0].down.append(Copy(targets[rank], sources[rank]))
-    return Schedule([*rounds])
+    return Schedule([*_kept(sources[rank], targets[rank]), *rounds])
 
 
 def piece_counts(call: Call) -> list[int]:
@@ -187,4 +191,4 @@ def schedule(call: Call, rank: int) -> Schedule:
         return _all_to_all(sizes, rank)
     if call.adds:
         return _scatter(Span(OUTPUT, 0, sizes[rank]), sizes, rank)
-    return Schedule([*_gather(Span(INPUT, 0, sizes[rank]), sizes, rank)])
+    return Schedule(_gather(Span(INPUT, 0, sizes[rank]), sizes, rank))

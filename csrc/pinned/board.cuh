@@ -78,28 +78,10 @@ class Board {
     store_relaxed(theirs->entered + team.rank, epoch_);  // only to name a late rank
   }
 
-  // Once a launch, after its first posts, which this would hold up.
-  DEVICE void compare_orders() {
-    if (has_compared_) return;
-    has_compared_ = true;
-    order_.tell_if_alike(team, fault);
-    order_.extend(team, fault);
-  }
-
-  // Thread j follows the rank j places on. Whether that one has announced our call for this epoch.
-  template <bool kAcquire>
-  DEVICE bool has_heard() const {
-    const bool follows = thread_index() > 0 && thread_index() < kRanks;
-    const u32 rank = around_ring(team.rank, follows ? thread_index() : 0);
-    const u32* called = control_of(team)->called[epoch_ / kEpoch % 2] + rank;
-    const u32 call = kAcquire ? load_acquire(called, follows) : load_relaxed(called, follows);
-    return !follows || call == call_in(team, epoch_);
-  }
-
   // If a peer has made another call, the wait goes on until its deadline finds that.
   DEVICE void await_peers() {
     compare_orders();
-    if (!fault) wait_until(team, fault, [&] { return has_heard<true>(); });
+    if (!fault) wait_until(team, fault, [&] { return has_heard(); });
     share_fault();
   }
 
@@ -119,6 +101,22 @@ class Board {
   }
 
  private:
+  // Once a launch, after its first posts, which this would hold up.
+  DEVICE void compare_orders() {
+    if (has_compared_) return;
+    has_compared_ = true;
+    order_.tell_if_alike(team, fault);
+    order_.extend(team, fault);
+  }
+
+  // Thread j follows the rank j places on. Reads of one line of host memory queue up, so no more
+  // threads may. Whether that rank has announced our call for this epoch.
+  DEVICE bool has_heard() const {
+    if (thread_index() == 0 || thread_index() >= kRanks) return true;
+    const u32* called = control_of(team)->called[epoch_ / kEpoch % 2];
+    return load_acquire(called + around_ring(team.rank, thread_index())) == call_in(team, epoch_);
+  }
+
   DEVICE Opening claim() const {
     Header* header = own_header_of(team);
     const u32 claimed = atomic_or(&state()->state, owner_tag_of(team.launch_id));

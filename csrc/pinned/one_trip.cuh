@@ -1,8 +1,11 @@
-// A sum in one trip: posted data is its own signal, so nobody waits for a fence or for a flag.
+// A sum in one trip. A rank's hash and its data leave together, with no fence between them, and the
+// data is its own signal. Readers first wait for the hashes, since polls of data that has not come
+// would fill the link.
 //
-// Readers poll until no word is the sentinel, as in transport/mailbox.cuh. Only its writer changes
-// a slot: each use of a board empties the slot of two uses ago. Every peer has ended that launch,
-// since we have heard of its next. No peer polls the slot before it has heard of our next launch.
+// They then poll until no word is the sentinel, as in transport/mailbox.cuh. Only its writer
+// changes a slot: each use of a board empties the slot of two uses ago. Every peer has ended that
+// launch, since we have heard of its next. No peer polls the slot before it has heard of our next
+// launch.
 #pragma once
 #include "pinned/board.cuh"
 
@@ -25,21 +28,20 @@ DEVICE void empty_old_slot(const Board& board) {
   store_relaxed(&board.state()->one_trips, board.found.one_trips + 1, records);
 }
 
-// Replaces packet v of our row by its sum. The peers' calls are polled for beside their data.
+// Replaces packet v of our row by its sum.
 DEVICE void sum_as_it_comes(Board& board, int v, bool is_due, Packet& x) {
   Packet p[kRanks];
   bool late[kRanks];
   UNROLL for (int rank = 0; rank < kRanks; ++rank) {
     p[rank] = x, late[rank] = is_due && rank != board.team.rank;
   }
-  bool is_heard = v > 0;
+
   const auto has_all_come = [&] {
     UNROLL for (int rank = 0; rank < kRanks; ++rank) {
       const Packet* at = board.place(places_to(board.team, rank), one_trip_slot(board), v);
       load_relaxed(p[rank], at, late[rank]);
     }
-    is_heard = is_heard || board.has_heard<false>();
-    bool waits = !is_heard;
+    bool waits = false;
     UNROLL for (int rank = 0; rank < kRanks; ++rank) waits |= late[rank] &= is_incomplete(p[rank]);
     return !waits;
   };
@@ -55,9 +57,9 @@ DEVICE void sum_in_one_trip(Board& board, const Tile& tile, Packets& x) {
     Packet* at = board.place(0, one_trip_slot(board), v);
     store_relaxed(at, escaped(x[v]), tile.has(v) && !board.fault);
   }
-  empty_old_slot(board);
-  board.compare_orders();
+  board.await_peers();
   UNROLL for (int v = 0; v < kPackets; ++v) sum_as_it_comes(board, v, tile.has(v), x[v]);
+  empty_old_slot(board);
   board.share_fault();
   UNROLL for (int v = 0; v < kPackets; ++v) {
     if (RARELY(board.fault && tile.has(v))) x[v] = sentinel_packet();

@@ -67,7 +67,7 @@ def as_an_engine():
 
 
 def test_it_is_automatic_prepared_and_wakes(gpu):
-    assert gpu(4).run(as_an_engine)[0] == (["pinned:one_shot", "pinned:copies"], 0)
+    assert gpu(4).run(as_an_engine)[0] == (["pinned:one_shot", "pinned:two_shot"], 0)
 
 
 def refused_on_one_rank():

@@ -62,9 +62,9 @@ class HostSimulator(Simulator):
 
         for step in steps:
             if isinstance(step, copies.Sum):
-                plan, nbytes = pinned.sum_plan(call.dtype, self.target), step.output.nbytes
+                local = pinned.sum_call(call, len(step.addends), step.output.nbytes)
                 given = list(map(address, step.addends)), address(step.output)
-                launch(plan, pinned.sum_call(call, nbytes), plans.WindowView(), *given)
+                launch(pinned.sum_plan(local.dtype, self.target), local, plans.WindowView(), *given)
                 continue
             words = [
                 word

@@ -28,7 +28,7 @@ from commkit.kernels.specs.fused import FusedSpec
 from commkit.memory.pinned import BOARDS
 
 PROTOCOLS = "one_shot", "two_shot"
-ONE_TRIP_BYTES = 128 << 10  # above this, emptying slots and polling for data cost more than a fence
+ONE_TRIP_BYTES = 64 << 10  # above this, emptying slots costs more than a fence
 _SUM_BLOCKS_PER_SM = 4
 
 
@@ -155,20 +155,23 @@ def barrier_plan(target: Target) -> Plan:
 
 @lru_cache(64)
 def sum_plan(dtype: torch.dtype, target: Target) -> Plan:
-    parts = (KernelPart("kernels/sum", (("kParts", target.ranks),)),)
-    tiling = Tiling(256, max(1, 8 // target.ranks), blocks_per_sm=_SUM_BLOCKS_PER_SM)
+    """Of an addend from each rank; for bytes, a copy of one."""
+    addends = 1 if dtype == torch.uint8 else target.ranks
+    parts = (KernelPart("kernels/copy" if addends == 1 else "kernels/sum", (("kParts", addends),)),)
+    tiling = Tiling(256, max(1, 4 // addends), blocks_per_sm=_SUM_BLOCKS_PER_SM)
     kernel = Kernel(parts, dtype, ranks=1, shards=1, tiling=tiling, boxes=1, ragged=True)
     hardware = target.hardware._replace(may_signal=False)
     return Plan(_SUM, kernel, BOARDS, hardware.sms * _SUM_BLOCKS_PER_SM, hardware)
 
 
-def sum_call(call: Call, nbytes: int) -> Call:
-    """The local sum of `nbytes` from each rank."""
-    return Call("all_reduce", call.dtype, call.ranks, 1, nbytes // call.dtype.itemsize)
+def sum_call(call: Call, addends: int, nbytes: int) -> Call:
+    dtype = call.dtype if addends > 1 else torch.uint8
+    return Call("all_reduce", dtype, addends, 1, nbytes // dtype.itemsize)
 
 
 def all_plans(largest: Call, target: Target) -> Iterator[Plan | str]:
     """Of every algorithm, for `commkit build`."""
     yield from (plan_or_refusal(largest, protocol, target) for protocol in PROTOCOLS)
     if largest.op == "all_reduce":
-        yield from (barrier_plan(target), sum_plan(largest.dtype, target))
+        yield barrier_plan(target)
+        yield from (sum_plan(dtype, target) for dtype in (largest.dtype, torch.uint8))
