@@ -18,10 +18,10 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from experts import ByExpert, RoundTrip
-from libraries import BUILDERS, ROUND_TRIP_BUILDERS
+from comparison.experts import ByExpert, RoundTrip
+from comparison.libraries import BUILDERS, ROUND_TRIP_BUILDERS
+from comparison.variants import DECODING, ROUND_TRIPS, Cell, Variant, starves_on_one_gpu, variants
 from report import print_report
-from variants import DECODING, ROUND_TRIPS, Cell, Variant, starves_on_one_gpu, variants
 
 import commkit
 from commkit.cases.case import Case
@@ -114,13 +114,17 @@ def fresh_problem(cell: Cell, device: str) -> Problem:
     return problem
 
 
+def round_trip_of(cell: Cell) -> RoundTrip:
+    kind = ByExpert if cell.op.endswith("by_expert") else RoundTrip
+    return kind(cell.tokens, cell.hidden, cell.dtype, cell.op.endswith("skewed"))
+
+
 def prepare(library: str, variant: Variant, cell: Cell) -> str | None:
     """Set-up and compilation, which may take long. Says why if the library is missing."""
     problem: Problem | RoundTrip
     try:
         if cell.op in ROUND_TRIPS:
-            kind = ByExpert if cell.op.endswith("by_expert") else RoundTrip
-            problem = kind(cell.tokens, cell.hidden, cell.dtype, cell.op.endswith("skewed"))
+            problem = round_trip_of(cell)
             _prepared["run"] = ROUND_TRIP_BUILDERS[library](variant, problem)
         else:
             problem = fresh_problem(cell, "cuda")

@@ -16,7 +16,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from compare import shared_gpu_env
-from libraries import flashinfer_workspace, nccl_group
+from comparison.libraries import flashinfer_workspace, nccl_group
 from torch import Tensor
 from torch.nn import functional
 

@@ -62,7 +62,9 @@ def start(op: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Pending[T
     if torch.compiler.is_compiling():
         return Pending([op(*args, **kwargs)], None)
     function = _function_of(op)
-    given = dict(zip(_parameters(function, op is function), args, strict=False)) | kwargs
+    given: dict[str, Any] = (
+        dict(zip(_parameters(function, op is function), args, strict=False)) | kwargs
+    )
     dispatched = given.get("dispatched")
     member = identify(
         dispatched._group if isinstance(dispatched, Dispatched) else given.get("group")

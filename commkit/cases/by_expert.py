@@ -48,7 +48,7 @@ class CombineByExpertExamples(MoeCombineExamples):
             data.params.append((ids, got))
 
         def dispatch(_: Tensor) -> None:
-            sizes = {"num_experts": case.experts, "max_tokens": most}
+            sizes: dict[str, Any] = {"num_experts": case.experts, "max_tokens": most}
             results = reference.moe_dispatch(weights, all_ids, weights, **sizes, by_expert=True)
             for (_ids, got), result in zip(data.params, results, strict=True):
                 for name in ("expert_ids", "weights", "_received", "_sent", "_places"):

@@ -22,6 +22,7 @@ _TRUE, _FALSE = ("1", "true", "yes", "on"), ("0", "false", "no", "off")
 _LOG_LEVELS = ("debug", "info", "warning", "error", "critical")
 _warned_names: set[str] = set()
 DEFAULTS: dict[str, str] = {}  # an engine's, for variables that the user has left unset
+RULED_OUT: set[str] = set()  # providers that an engine's own flags forbid
 
 
 @dataclass(frozen=True)
@@ -165,7 +166,7 @@ def read_config(timeout: float = DEFAULT_TIMEOUT) -> Config:
     user_cache = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
     config = Config(
         preferences={name: () if names == ("auto",) else names for name, names in listed.items()},
-        disabled=env.names("COMMKIT_DISABLE"),
+        disabled=(*env.names("COMMKIT_DISABLE"), *sorted(RULED_OUT)),
         deterministic=env.flag("COMMKIT_DETERMINISTIC"),
         timeout=_timeout(env, timeout),
         on_failure=env.choice("COMMKIT_ON_TIMEOUT", ("raise", "abort"), ""),

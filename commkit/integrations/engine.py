@@ -1,16 +1,20 @@
 """What the plug-ins share."""
 
+from typing import Any, cast
+
 import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from commkit.core import config
 from commkit.core.call import Call
-from commkit.fusions.params import FusedOutput, FusionOp, FusionParams
+from commkit.fusions.params import FusionOp, FusionParams, NormOutput
 from commkit.group.group import Group
 from commkit.group.membership import identify, with_group
 from commkit.ops.fused import fused_all_reduce
 from commkit.selection.router import router_of
+
+ON_PEER_MEMORY = "ipc", "mnnvl", "triton_rsag", "nvshmem", "flashinfer"
 
 
 def adopt(
@@ -34,9 +38,9 @@ def adopt(
     return with_group(identify(group), device, work)
 
 
-def all_reduce_norm(group: ProcessGroup, x: Tensor, **fields: object) -> FusedOutput:
-    params = FusionParams(FusionOp.RESIDUAL_RMS_NORM, **fields)  # type: ignore[arg-type]
-    return fused_all_reduce(x, group.rank(), group, None, params)  # type: ignore[return-value]
+def all_reduce_norm(group: ProcessGroup, x: Tensor, **fields: Any) -> NormOutput:
+    params = FusionParams(FusionOp.RESIDUAL_RMS_NORM, **fields)
+    return cast(NormOutput, fused_all_reduce(x, group.rank(), group, None, params))
 
 
 def can_fuse(x: Tensor, weight: Tensor | None, residual: Tensor | None) -> bool:

@@ -32,9 +32,9 @@ class CommkitAllReduce:
     def __init__(self, group: ProcessGroup, device: torch.device, **_: object) -> None:
         self.group = group
         self._live = adopt(group, torch.device(device), torch.bfloat16, _MAX_TOKENS, _WIDTH)
-        self._is_ours = functools.lru_cache(4096)(self._is_ours)  # type: ignore[method-assign]
+        self._is_ours = functools.lru_cache(4096)(self._has_a_route)
 
-    def _is_ours(self, op: str, numel: int, dtype: torch.dtype) -> bool:
+    def _has_a_route(self, op: str, numel: int, dtype: torch.dtype) -> bool:
         size = self._live.size
         counts = () if op == "all_reduce" else (1,) * size
         call = Call(op, dtype, size, len(counts) or 1, numel, counts)
@@ -60,7 +60,7 @@ class CommkitAllReduce:
         if not (self.should_custom_ar(x) and can_fuse(x, weight, residual)):
             return None
         out = all_reduce_norm(self.group, x, residual=residual, norm_weight=weight.data, eps=eps)
-        return out.norm, out.residual  # type: ignore[return-value]
+        return out.norm, out.residual
 
     def capture(self) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext()  # graphs need no buffers registered
@@ -77,7 +77,8 @@ def _all_gather(
     theirs: Callable[..., object], group: "GroupCoordinator", output: Tensor, input: Tensor
 ) -> object:
     if (ours := _ours(group)) and output.is_contiguous() and ours.takes("all_gather", input):
-        return commkit.all_gather_into_tensor(output.view(-1), input.flatten(), ours.group)  # type: ignore[func-returns-value]
+        commkit.all_gather_into_tensor(output.view(-1), input.flatten(), ours.group)
+        return None
     return theirs(group, output, input)
 
 
@@ -108,12 +109,22 @@ def _all_gatherv(
 
 
 def _fusion_applies(theirs: Callable[[int], bool], batch_size: int) -> bool:
-    from sglang.srt.distributed import get_tp_group
-    from sglang.srt.layers.dp_attention import is_dp_attention_enabled
+    """Also where FlashInfer is missing, but within SGLang's own limits and switches."""
+    from sglang.srt.layers.layer_boundary.residual import add_norm
 
-    return bool(batch_size and _ours(get_tp_group()) and not is_dp_attention_enabled()) or theirs(
-        batch_size
-    )
+    if not _ours(_fusion_group(use_attn_tp_group=True)):
+        return theirs(batch_size)
+    is_off = add_norm.get_exec().comm.enforce_disable_flashinfer_allreduce_fusion
+    if is_off or add_norm.is_dp_attention_enabled() or add_norm.uses_cutedsl_ar_fusion():
+        return False
+    return 0 < batch_size <= add_norm.FUSE_ALLREDUCE_MAX_BATCH_SIZE
+
+
+def _fusion_group(use_attn_tp_group: bool) -> "GroupCoordinator":
+    from sglang.srt.layers.flashinfer_comm_fusion import resolve_fusion_group
+
+    _, _, group = resolve_fusion_group(use_attn_tp_group=use_attn_tp_group)
+    return group
 
 
 def _norm(
@@ -124,12 +135,7 @@ def _norm(
     eps: float = 1e-6,
     **rest: object,
 ) -> object:
-    from sglang.srt.distributed import parallel_state
-
-    group = parallel_state.get_attn_tp_group()
-    if not rest.get("use_attn_tp_group", True):
-        experts = parallel_state.get_moe_ep_group()
-        group = experts if experts.world_size > 1 else parallel_state.get_moe_tp_group()
+    group = _fusion_group(bool(rest.get("use_attn_tp_group", True)))
     fused = (ours := _ours(group)) and ours.fused_allreduce_rmsnorm(
         input_tensor, residual, weight, eps
     )

@@ -1,7 +1,7 @@
 """moe_dispatch."""
 
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
@@ -132,8 +132,15 @@ class MoeDispatch(Op[DispatchOptions]):
     """The call has `max_tokens` rows, and its one width is what travels beside a row."""
 
     options_type = DispatchOptions
-    size_options = ("max_tokens",)
-    output_names = ("out.expert_ids", "out.weights", "out.scale", "out.tensor", "received", "sent")
+    size_options: ClassVar[tuple[str, ...]] = ("max_tokens",)
+    output_names: ClassVar[tuple[str, ...]] = (
+        "out.expert_ids",
+        "out.weights",
+        "out.scale",
+        "out.tensor",
+        "received",
+        "sent",
+    )
 
     def describe(self, place: Place, inputs: Inputs, options: DispatchOptions) -> Described:
         _, weights, scale, x = inputs

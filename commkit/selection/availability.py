@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 from commkit.backends.base import CommBackend
 from commkit.core import torch_private
-from commkit.core.config import log
+from commkit.core.config import RULED_OUT, log
 from commkit.errors import ConfigError, UnsupportedError
 from commkit.group.bootstrap import by_rank
 from commkit.group.group import Group, refuse_during_capture
@@ -120,7 +120,11 @@ class Availability:
     def _probe(self, name: str) -> str | None:
         provider = self.providers[name]
         if {name, provider.name} & set(self._group.config.disabled):
-            return "COMMKIT_DISABLE lists it"
+            return (
+                "the engine's flags rule it out"
+                if name in RULED_OUT
+                else "COMMKIT_DISABLE lists it"
+            )
         try:
             return provider.why_unavailable(self._group)
         except Exception as error:

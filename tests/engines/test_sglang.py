@@ -26,6 +26,23 @@ def test_it_is_inert_by_default():
         assert ranks.run(hooked) == [[]]
 
 
+def check_limits_of_the_fusion(tp):
+    from sglang.srt.layers import flashinfer_comm_fusion
+    from sglang.srt.layers.layer_boundary.residual import add_norm
+
+    execution = mock.Mock(**{"comm.enforce_disable_flashinfer_allreduce_fusion": False})
+    with (
+        mock.patch.object(
+            flashinfer_comm_fusion, "get_parallel", lambda: mock.Mock(attn_tp_group=tp)
+        ),
+        mock.patch.multiple(add_norm, get_exec=lambda: execution, uses_cutedsl_ar_fusion=bool),
+    ):
+        applies = [add_norm.flashinfer_ar_fusion_applies(tokens) for tokens in (0, 1, 2048, 2049)]
+        assert applies == [False, True, True, False]
+        execution.comm.enforce_disable_flashinfer_allreduce_fusion = True
+        assert not add_norm.flashinfer_ar_fusion_applies(1)
+
+
 def through_the_group_coordinator():
     from sglang.srt.distributed import parallel_state
     from sglang.srt.layers import flashinfer_comm_fusion
@@ -35,7 +52,7 @@ def through_the_group_coordinator():
     tp = parallel_state.init_model_parallel_group(
         [[0, 1]], rank(), "gloo", use_pynccl=False, use_custom_allreduce=True, group_name="tp"
     )
-    assert live_groups(tp.cpu_group)[0].config.abort_on_timeout
+    assert live_groups(tp.cpu_group)[0].config.on_failure == "abort"
     x = torch.full((3, 8), rank() + 1.0)
     assert not tp.ca_comm.should_custom_ar(x)  # only gloo would serve it
 
@@ -49,11 +66,17 @@ def through_the_group_coordinator():
         assert whole[:, 0].tolist() == [1, 1, 1, 2, 2, 2]
         assert tp._reduce_scatter_tensor(torch.empty(3, 8), whole)[0, 0] == 2 * (rank() + 1)
         assert tp.all_gatherv(x[: rank() + 1], [1, 2])[0][:, 0].tolist() == [1, 2, 2]
-        with mock.patch.object(parallel_state, "get_attn_tp_group", lambda: tp):
+        # Under EP x TP, only SGLang knows over which group the experts' sum runs.
+        with mock.patch("sglang.srt.layers.moe.utils.post_experts_reduction_group", lambda: tp):
             norm, residual = flashinfer_comm_fusion.flashinfer_allreduce_residual_rmsnorm(
-                input_tensor=x, residual=total / 3, weight=total[0], eps=0.0, use_attn_tp_group=True
+                input_tensor=x,
+                residual=total / 3,
+                weight=total[0],
+                eps=0.0,
+                use_attn_tp_group=False,
             )
         assert (norm[0, 0], residual[0, 0]) == (3, 4)
+    check_limits_of_the_fusion(tp)
     tp.ca_comm.close()
     assert not live_groups()
     return [call.args[0].name for call in run.call_args_list]

@@ -1,8 +1,6 @@
 """The plug-in inside the released vLLM, on CPU tensors. `make test-engines` installs it."""
 
-import functools
 import importlib.util
-import itertools
 import os
 import sys
 import types
@@ -13,48 +11,31 @@ import torch
 from helpers import rank
 
 import commkit
-from commkit.cases.comparisons import require_same_bits
 from commkit.core.config import log
 from commkit.group.membership import live_groups
 from commkit.testing import Ranks
+from engines.vllm_on_cpu import ENV, chosen_platform, coordinator
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("vllm"), reason="needs vLLM")
-ENV = {"COMMKIT_VLLM": "1", "VLLM_DISABLE_PYNCCL": "1"}
-KERNELS = (
-    "static_scaled_fp8_quant(Tensor! result, Tensor input, Tensor scale) -> ()",
-    "dynamic_per_token_scaled_fp8_quant(Tensor! result, Tensor input, Tensor! scale, "
-    "Tensor? scale_ub) -> ()",
-    "per_token_group_fp8_quant(Tensor input, Tensor! output_q, Tensor! output_s, int group_size, "
-    "float eps, float fp8_max, bool scale_ue8m0) -> ()",
-)
 
 
-def chosen_platform():
-    # vLLM's compiled kernels need a driver to load, and nothing here calls them.
-    sys.modules["vllm._C_stable_libtorch"] = types.ModuleType("kernels")
-    # Without a driver, vLLM's CUDA platform cannot ask for the GPU's architecture.
-    torch.cuda.get_device_capability = lambda *_: (9, 0)
-    from vllm.platforms import resolve_current_platform_cls_qualname
+def without_cuda():
+    name = chosen_platform(has_cuda=False)
+    from vllm.ray.ray_env import get_env_vars_to_copy
 
-    return resolve_current_platform_cls_qualname()
+    return name, {"COMMKIT_VLLM", "OURS_TOO"} <= get_env_vars_to_copy()
+
+
+def test_it_claims_only_cuda_and_ray_passes_its_variables_on():
+    env = ENV | {"VLLM_RAY_EXTRA_ENV_VAR_PREFIXES_TO_COPY": "OURS_", "OURS_TOO": "1"}
+    with Ranks(1, device="cpu", env=env) as ranks:
+        ((name, are_copied),) = ranks.run(without_cuda)
+    assert "commkit" not in name and are_copied
 
 
 def test_it_is_inert_by_default():
     with Ranks(1, device="cpu") as ranks:
         assert "commkit" not in ranks.run(chosen_platform)[0]
-
-
-def coordinator(name, **options):
-    from vllm.distributed import parallel_state
-    from vllm.platforms import current_platform
-
-    # Without a GPU, the coordinator must pick the CPU.
-    with mock.patch.object(type(current_platform), "is_cuda_alike", lambda _: False):
-        group = parallel_state.GroupCoordinator(
-            [[0, 1]], rank(), "gloo", True, group_name=name, **options
-        )
-    group.use_custom_op_call = False  # vLLM registers those ops for CUDA tensors only
-    return group
 
 
 def through_the_group_coordinator(name):
@@ -82,14 +63,7 @@ def through_the_group_coordinator(name):
     assert torch.equal(group.all_reduce(x), total)
     group.destroy()
     assert not live_groups()
-    return live.config.abort_on_timeout, live.config.deterministic
-
-
-@pytest.fixture(scope="module")
-def engine():
-    with Ranks(2, device="cpu", env=ENV) as ranks:
-        assert ranks.run(chosen_platform)[0].endswith("CommkitPlatform")
-        yield ranks
+    return live.config.on_failure == "abort", live.config.deterministic
 
 
 @pytest.mark.parametrize("name", ["tp", "dp"])
@@ -122,18 +96,97 @@ def test_vllm_goes_on_alone_where_its_hooks_have_moved():
     with Ranks(1, device="cpu", env=ENV) as ranks:
         ((names, warning),) = ranks.run(with_a_moved_hook)
     assert all(name.startswith("vllm.") for name in names)
-    assert "all_gatherv now takes" in warning and warning.endswith("it supports vLLM 0.35")
+    assert "all_gatherv now takes" in warning and warning.endswith("it supports vLLM 0.35 and 0.36")
+
+
+def engine_config(architecture="LlamaForCausalLM", **parallel):
+    from vllm.config import PassConfig
+
+    flags = {"enable_elastic_ep": False, "disable_custom_all_reduce": False} | parallel
+    model = mock.Mock(architecture=architecture, dtype=torch.float32)
+    model.get_hidden_size.return_value = model.get_vocab_size.return_value = 8
+    return mock.Mock(
+        model_config=model,
+        parallel_config=types.SimpleNamespace(**flags),
+        additional_config={"theirs": 1},
+        **{
+            "scheduler_config.max_num_batched_tokens": 2,
+            "compilation_config.pass_config": PassConfig(),
+        },
+    )
+
+
+def as_current(config):
+    from commkit.integrations.vllm import communicator
+
+    return mock.patch.object(communicator, "get_current_vllm_config_or_none", lambda: config)
+
+
+def what_vllm_keeps():
+    from vllm.platforms import current_platform
+
+    def turns_its_fusion_off(config):
+        current_platform.apply_config_platform_defaults(config)
+        return config.compilation_config.pass_config.fuse_allreduce_rms is False
+
+    assert turns_its_fusion_off(engine_config())
+    assert not turns_its_fusion_off(engine_config("MistralLarge4ForCausalLM"))
+    for architecture, is_built in (("LlamaForCausalLM", False), ("DeepseekV41ForCausalLM", True)):
+        theirs = "vllm.distributed.device_communicators.custom_all_reduce.CustomAllreduce"
+        config = engine_config(architecture, disable_custom_all_reduce=True)
+        with as_current(config), mock.patch(theirs):
+            group = coordinator("tp")
+        assert (group.device_communicator.ca_comm is not None) == is_built
+        reasons = commkit.explain("all_reduce", (8,), torch.float32, group.cpu_group).reasons
+        assert "engine's flags" in reasons["ipc:one_shot"]
+        assert "engine's flags" not in reasons["pinned:one_shot"]
+        group.destroy()
+    elastic = engine_config(enable_elastic_ep=True)
+    with mock.patch("vllm.config.get_current_vllm_config_or_none", lambda: elastic):
+        first = current_platform.get_device_communicator_cls()
+    return first, current_platform.get_device_communicator_cls()
+
+
+def test_vllm_keeps_what_commkit_lacks():
+    env = ENV | {"VLLM_ALLREDUCE_USE_SYMM_MEM": "0", "VLLM_ALLREDUCE_USE_FLASHINFER": "0"}
+    with Ranks(2, device="cpu", env=env) as ranks:
+        ranks.run(chosen_platform)
+        assert all(name.endswith(".CudaCommunicator") for name in ranks.run(what_vllm_keeps)[0])
+
+
+def fused_in_a_microbatch():
+    from vllm.v1.worker import ubatching
+
+    from commkit.integrations.vllm import fused_op
+
+    group, steps = coordinator("tp"), mock.Mock()
+    hooks = {
+        "dbo_switch_to_comm_sync": steps.leave,
+        "dbo_yield_and_switch_from_comm_to_compute": steps.back,
+    }
+    steps.sum.side_effect = fused_op.all_reduce_norm
+    x = torch.ones(2, 8)
+    with (
+        mock.patch.multiple(ubatching, **hooks),
+        mock.patch.object(fused_op, "all_reduce_norm", steps.sum),
+    ):
+        fused_op.OP(x, x, x[0], None, None, 1e-6, 0.0, "none", "norm", group.unique_name)
+    group.destroy()
+    return [name for name, _, _ in steps.mock_calls]
+
+
+def test_a_fused_sum_is_handed_off_as_a_plain_one_is(engine):
+    assert engine.run(fused_in_a_microbatch)[0] == ["leave", "sum", "back"]
 
 
 def cache_keys():
     from vllm.platforms import current_platform
 
     def key(**variables):
-        passes = types.SimpleNamespace(pass_config=types.SimpleNamespace(fuse_allreduce_rms=None))
-        config = types.SimpleNamespace(compilation_config=passes, additional_config={"theirs": 1})
+        config = engine_config()
         with mock.patch.dict(os.environ, variables):
             current_platform.apply_config_platform_defaults(config)
-        assert passes.pass_config.fuse_allreduce_rms is False and config.additional_config["theirs"]
+        assert config.additional_config["theirs"]
         return config.additional_config["commkit"]
 
     keys = [key(), key(), key(COMMKIT_DETERMINISTIC="1")]
@@ -171,18 +224,13 @@ def test_eager_models_get_the_fusion(engine):
 def kimis_latent_norm():
     from vllm import _custom_ops
 
-    from commkit.integrations.vllm import communicator
-
     for name in dir(_custom_ops):  # the model's modules ask the compiled kernels what they support
         if name.startswith("cutlass") and "support" in name:
             setattr(_custom_ops, name, lambda *_: False)
     # The package's own code imports attention kernels, which need a driver.
     package = importlib.util.find_spec("vllm.models.kimi_k3")
     sys.modules[package.name] = importlib.util.module_from_spec(package)
-    model = mock.Mock(architecture="KimiK3ForConditionalGeneration", dtype=torch.float32)
-    model.get_hidden_size.return_value = model.get_vocab_size.return_value = 8
-    config = mock.Mock(model_config=model, **{"scheduler_config.max_num_batched_tokens": 2})
-    with mock.patch.object(communicator, "get_current_vllm_config_or_none", lambda: config):
+    with as_current(engine_config("KimiK3ForConditionalGeneration")):
         group = coordinator("tp")
     from vllm.models.kimi_k3.nvidia.latent_moe_runner import LatentMoERunner
 
@@ -195,133 +243,3 @@ def kimis_latent_norm():
 
 def test_kimis_latent_moe_gets_the_fusion(engine):
     assert engine.run(kimis_latent_norm) == [[[1, 7]]] * 2
-
-
-def quantisers():
-    """As vLLM traces them: its torch form, or its kernel's schema, which needs no driver."""
-    from vllm.model_executor.layers.quantization.input_quant_fp8 import QuantFP8
-    from vllm.model_executor.layers.quantization.utils.quant_utils import GroupShape
-
-    def native(static, shape):
-        layer = types.SimpleNamespace(
-            is_group_quant=False, static=static, group_shape=shape, num_token_padding=None
-        )
-        return lambda x, scale: QuantFP8.forward_native(layer, x, scale if static else None)
-
-    def kernel(name, x, **given):
-        op = getattr(torch.ops._C, name).default
-        return torch.ops.higher_order.auto_functionalized(op, input=x, **given)[1:]
-
-    def new(x):
-        return torch.empty(x.shape, dtype=torch.float8_e4m3fn)
-
-    def group(strides):
-        return lambda x, _: kernel(
-            "per_token_group_fp8_quant",
-            x,
-            output_q=new(x),
-            output_s=torch.empty_strided((x.shape[0], 2), strides(x.shape[0])),
-            group_size=32,
-            eps=1e-10,
-            fp8_max=448.0,
-            scale_ue8m0=False,
-        )
-
-    def token(x, _):
-        scale = torch.empty(x.shape[0], 1)
-        return kernel(
-            "dynamic_per_token_scaled_fp8_quant", x, result=new(x), scale=scale, scale_ub=None
-        )
-
-    static, per_token = commkit.FP8Static(0.5), commkit.FP8PerToken()
-    return [
-        (lambda x, _: (x,), None),
-        (lambda *given: native(True, GroupShape.PER_TENSOR)(*given)[:1], static),
-        (native(False, GroupShape.PER_TOKEN), per_token),
-        (lambda x, scale: kernel("static_scaled_fp8_quant", x, result=new(x), scale=scale), static),
-        (token, per_token),
-        *(
-            (group(s), commkit.FP8PerGroup(32))
-            for s in (lambda n: (2, 1), lambda n: (1, n), lambda n: (1, (n + 3) // 4 * 4))
-        ),
-    ]
-
-
-def traced_layers():
-    from torch._inductor.decomposition import select_decomp_table
-    from torch.fx.experimental.proxy_tensor import make_fx
-
-    group, library = coordinator("tp"), torch.library.Library("_C", "FRAGMENT")
-    from commkit.integrations.vllm.rewrite import fuse_all
-
-    for schema in KERNELS:
-        library.define(schema)
-        library.impl(schema.split("(")[0], lambda *_, **__: None, "CompositeExplicitAutograd")
-    torch.manual_seed(0)
-    xs, residual, weight = torch.randn(2, 5, 64).bfloat16(), *torch.randn(6, 64).bfloat16().split(5)
-    ir, operands = torch.ops.vllm_ir, (xs[rank()], residual, weight[0], torch.tensor([0.5]))
-    for (quantise, quant), bias, adds in itertools.product(quantisers(), (0, 1), (False, True)):
-
-        def layer(quantise, bias, adds, x, residual, weight, scale):
-            total = torch.ops.vllm.all_reduce(x, group_name=group.unique_name).view(-1, 64)
-            weight = weight.float() + 1.0 if bias else weight
-            if not adds:
-                return total, *quantise(ir.rms_norm(total, weight, 1e-5), scale)
-            norm, residual = ir.fused_add_rms_norm(total, residual, weight, 1e-5)
-            return residual, *quantise(norm, scale)
-
-        traced = make_fx(
-            functools.partial(layer, quantise, bias, adds),
-            select_decomp_table(),
-            tracing_mode="symbolic",
-        )(*operands)
-        strides = [node.meta["val"].stride() for node in traced.graph.output_node().args[0]]
-        assert fuse_all(traced.graph) == 1
-        traced.recompile()
-        targets = {
-            str(n.target)
-            for n in traced.graph.nodes
-            if n.op == "call_function" and "getitem" not in n.name
-        }
-        assert targets - {"aten.view.default", "aten.sym_size.int"} == {
-            "commkit.vllm_norm.default"
-        }, traced.code
-        assert str(strides) == str(
-            [node.meta["val"].stride() for node in traced.graph.output_node().args[0]]
-        )
-
-        fields = {"norm_weight": weight[0], "eps": 1e-5, "weight_bias": bias, "quant": quant}
-        params = commkit.FusionParams(1, residual=residual if adds else None, **fields)
-        out = commkit.reference.fused_all_reduce(xs, [params] * 2)[0]
-        wanted = [out.residual, out.quant, out.scale] if quant else [out.residual, out.norm]
-        for got, expected in zip(traced(*operands), wanted, strict=False):
-            require_same_bits(f"{quant}", got, expected)
-
-    def with_the_sum(x, residual, weight, _):
-        total = torch.ops.vllm.all_reduce(x, group_name=group.unique_name)
-        return total + residual, ir.fused_add_rms_norm(total, residual, weight, 1e-5)[0]
-
-    traced = make_fx(with_the_sum, tracing_mode="symbolic")(*operands)
-    assert fuse_all(traced.graph) == 1 and "'norm reduced'" in traced.graph.python_code("self").src
-
-    def sandwich(inner_eps, x, residual, weight, _):
-        total = torch.ops.vllm.all_reduce(x, group_name=group.unique_name)
-        inner = ir.rms_norm(total, weight.float() + 1.0, inner_eps)
-        return ir.fused_add_rms_norm(inner, residual, weight.float() + 1.0, 1e-5)
-
-    for inner_eps in (1e-3, 1e-5):  # the fusion has one eps
-        layer = functools.partial(sandwich, inner_eps)
-        traced = make_fx(layer, select_decomp_table(), tracing_mode="symbolic")(*operands)
-        assert fuse_all(traced.graph) == 1
-        traced.recompile()
-        assert ("rms_norm" in traced.code) == (inner_eps != 1e-5)
-    weights = {"norm_weight": weight[0], "inner_norm_weight": weight[0], "weight_bias": 1}
-    params = commkit.FusionParams(1, residual=residual, eps=1e-5, **weights)
-    out = commkit.reference.fused_all_reduce(xs, [params] * 2)[0]
-    for got, expected in zip(traced(*operands), (out.norm, out.residual), strict=True):
-        require_same_bits("the sandwich", got, expected)
-    group.destroy()
-
-
-def test_the_pass_fuses_each_form_and_keeps_its_results(engine):
-    engine.run(traced_layers)

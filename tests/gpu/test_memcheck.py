@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from commkit.cases.case import Case
+from commkit.cases.problem import EXAMPLES
 from commkit.testing import Ranks
 from commkit.testing.conformance import check_cases
 
@@ -33,6 +34,15 @@ def every_kernel():
     )
     for backend in ("ipc:two_shot", "ipc:staged"):
         check_cases([*sums, Case("all_to_all_single", (2, 37))], backend)
+    for backend in ("pinned:one_shot", "pinned:two_shot", "pinned:copies"):
+        check_cases([*sums, *halves[:2]], backend)
+    for op in (
+        "moe_dispatch_by_expert",
+        "moe_combine_by_expert",
+        "sharded_topk",
+        "all_reduce_int8",
+    ):
+        check_cases(EXAMPLES[op].cases(2)[1:2])
     check_cases(halves + fused_cases(2)[6::6], "triton_rsag")
     x = commkit.empty((4099,), torch.bfloat16).fill_(1)
     assert commkit.all_reduce(x, backend="ipc:direct", out=x).unique().tolist() == [2]

@@ -8,9 +8,9 @@ import compare
 import pytest
 import report
 import torch
+from comparison.libraries import BUILDERS, ROUND_TRIP_BUILDERS
+from comparison.variants import Cell, Variant, variants
 from helpers import rank, size
-from libraries import BUILDERS, ROUND_TRIP_BUILDERS
-from variants import Cell, Variant, variants
 
 
 def check_all(op):
@@ -24,11 +24,15 @@ def check_all(op):
         if not variants(library, cell):
             continue
         if op in compare.ROUND_TRIPS:
-            problem = compare.RoundTrip(6, 256, cell.dtype, op.endswith("skewed"))
+            problem = compare.round_trip_of(cell)
             run = ROUND_TRIP_BUILDERS[library](Variant("auto"), problem)
         else:
             problem = compare.fresh_problem(cell, "cpu")
             run = BUILDERS[library](Variant("auto"), cell, problem, rank())
+        if op.endswith("by_expert") and library != "commkit":  # this glue also rounds its weights
+            error = run().float() - problem.expected(rank())
+            assert error.norm() < 2**-7 * problem.expected(rank()).norm()
+            continue
         expected = compare.main_result(problem.expected(rank())).double()
         torch.testing.assert_close(
             compare.main_result(run()).double(), expected, rtol=2**-7, atol=2**-7

@@ -1,18 +1,26 @@
-"""vLLM's platform plug-in. It imports nothing of vLLM, and does nothing without COMMKIT_VLLM=1."""
+"""vLLM's platform plug-in. Without COMMKIT_VLLM=1 it does nothing, and imports nothing."""
 
 import importlib
 import importlib.metadata
+import os
 from types import ModuleType
 
 from commkit.core.config import log, read_flag
 
-SUPPORTED = "0.35"
+SUPPORTED = "0.35 and 0.36"
+_RAY_PREFIXES = "VLLM_RAY_EXTRA_ENV_VAR_PREFIXES_TO_COPY"
 
 
 def platform_plugin() -> str | None:
-    if read_flag("COMMKIT_VLLM") and (platform := hooks("platform", "anything")):
-        return f"{platform.__name__}.CommkitPlatform"
-    return None
+    if not read_flag("COMMKIT_VLLM"):
+        return None
+    given = filter(None, os.environ.get(_RAY_PREFIXES, "").split(","))
+    os.environ[_RAY_PREFIXES] = ",".join(dict.fromkeys([*given, "COMMKIT_"]))
+    if not importlib.import_module("vllm.platforms").cuda_platform_plugin():
+        log.warning("commkit does not take over anything: vLLM has found no CUDA GPU")
+        return None
+    platform = hooks("platform", "anything")
+    return f"{platform.__name__}.CommkitPlatform" if platform else None
 
 
 def hooks(module: str, what: str) -> ModuleType | None:

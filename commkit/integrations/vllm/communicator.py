@@ -13,8 +13,8 @@ from commkit.core import config
 from commkit.core.call import Call
 from commkit.core.shapes import ceil_div
 from commkit.group.group import Group
-from commkit.integrations.engine import adopt
-from commkit.integrations.vllm import fused_op, hooks
+from commkit.integrations.engine import ON_PEER_MEMORY, adopt
+from commkit.integrations.vllm import exemptions, fused_op, hooks
 from commkit.integrations.vllm.overrides import overriding
 from commkit.selection.router import router_of
 
@@ -33,11 +33,6 @@ def _limits(ranks: int) -> tuple[torch.dtype, int, int]:
     )
 
 
-def _serves_kimi() -> bool:
-    model = getattr(get_current_vllm_config_or_none(), "model_config", None)
-    return model is not None and model.architecture.startswith(("KimiK3", "KimiLinear"))
-
-
 @overriding
 class CommkitCommunicator(CudaCommunicator):
     """Point-to-point calls and all other groups stay with vLLM and `pynccl_comm`."""
@@ -46,8 +41,9 @@ class CommkitCommunicator(CudaCommunicator):
         self, cpu_group: ProcessGroup, *args: object, unique_name: str = "", **kwargs: object
     ) -> None:
         kind = unique_name.split(":")[0]
+        is_needed = exemptions.needs_vllms_all_reduce(get_current_vllm_config_or_none())
         # Under another name vLLM allocates none of its own all-reduce kernels' buffers.
-        alias = f"commkit {unique_name}" if kind == "tp" else unique_name
+        alias = f"commkit {unique_name}" if kind == "tp" and not is_needed else unique_name
         super().__init__(cpu_group, *args, unique_name=alias, **kwargs)
         self.unique_name, self._group = unique_name, None
         if self.world_size > 1 and (kind in ("tp", "dp") or (kind == "ep" and self.use_all2all)):
@@ -57,15 +53,19 @@ class CommkitCommunicator(CudaCommunicator):
         config.log.parent = _logger  # warnings of a stall belong in the engine's log
         if envs.VLLM_BATCH_INVARIANT:
             config.DEFAULTS["COMMKIT_DETERMINISTIC"] = "1"
+        engine = get_current_vllm_config_or_none()
+        if engine is not None and engine.parallel_config.disable_custom_all_reduce:
+            config.RULED_OUT.update(ON_PEER_MEMORY)
         dtype, tokens, width = _limits(self.world_size)
         group, what = adopt(self.cpu_group, self.device, dtype, tokens, width), "collectives"
         if kind == "tp":
             fused_op.groups[self.unique_name] = self.cpu_group
             if eager_models := hooks("eager_models", "the fused norm of eager models"):
                 eager_models.install(self.cpu_group)
-                if _serves_kimi():  # whose modules are too heavy to import for every model
+                what += " and the fused norm"
+                # Kimi's modules are too heavy to import for every model.
+                if exemptions.architecture(engine).startswith(("KimiK3", "KimiLinear")):
                     hooks("kimi", "the fused norm of Kimi's latent MoE")
-            what += " and the fused norm"
         if self.global_rank == 0:
             provider = router_of(group).choose(Call("all_reduce", dtype, group.size, 1, 8)).backend
             mode = ", deterministic" if group.config.deterministic else ""

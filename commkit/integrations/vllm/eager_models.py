@@ -12,6 +12,7 @@ from vllm.model_executor.layers import fused_allreduce_gemma_rms_norm as gemma
 from vllm.models.common.ops import fused_allreduce_rms_norm as plain
 
 from commkit.integrations.engine import all_reduce_norm, can_fuse
+from commkit.integrations.vllm.microbatches import handed_off
 from commkit.integrations.vllm.overrides import require_alike
 
 Helper = Callable[[Tensor, Tensor | None, Module], tuple[Tensor, Tensor]]
@@ -20,17 +21,18 @@ _group: list[ProcessGroup] = []  # the tp group, once there is one
 
 def _on_commkit(theirs: Helper, weight_bias: float) -> Helper:
     def ours(hidden_states: Tensor, residual: Tensor | None, norm: Module) -> tuple[Tensor, Tensor]:
-        weight: Tensor = getattr(norm, "weight", None)  # type: ignore[assignment]
+        weight = getattr(norm, "weight", None)
         is_partial = getattr(norm, "variance_size_override", None)
-        if is_partial or not can_fuse(hidden_states, weight, residual):
+        if is_partial or weight is None or not can_fuse(hidden_states, weight, residual):
             return theirs(hidden_states, residual, norm)
         fields = {
             "norm_weight": weight.data,
             "eps": norm.variance_epsilon,
             "weight_bias": weight_bias,
         }
-        out = all_reduce_norm(_group[0], hidden_states, residual=residual, **fields)
-        return out.norm, out.residual  # type: ignore[return-value]
+        with handed_off():
+            out = all_reduce_norm(_group[0], hidden_states, residual=residual, **fields)
+        return out.norm, out.residual
 
     ours.__name__ = theirs.__name__
     require_alike(ours, theirs)

@@ -5,7 +5,15 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from commkit.core.op import Output
-from commkit.fusions.quantisers import FP8PerGroup, FP8PerToken, FP8Static, Quantiser
+from commkit.core.shapes import ceil_div
+from commkit.fusions.quantisers import (
+    NVFP4,
+    FP8PerGroup,
+    FP8PerToken,
+    FP8Static,
+    Quantiser,
+    ScaleLayout,
+)
 from commkit.integrations.engine import all_reduce_norm
 from commkit.integrations.vllm.microbatches import handed_off
 
@@ -15,17 +23,19 @@ ROWS, PADDED_COLUMNS, COLUMNS = "rows", "padded_columns", "columns"
 
 
 def _quantiser(spec: str, scale: Tensor | None) -> Quantiser | None:
-    """`spec` is "none", "static", "token" or "group SIZE POWER_OF_TWO LAYOUT"."""
+    """`spec` is "none", "static", "token", "nvfp4" or "group SIZE POWER_OF_TWO LAYOUT"."""
     kind, *options = spec.split()
     if kind == "group":
         return FP8PerGroup(int(options[0]), options[1] == "True", options[2] != ROWS)
-    if kind == "static":
+    if kind in ("static", "nvfp4"):
         assert scale is not None
-        return FP8Static(scale)
+        return FP8Static(scale) if kind == "static" else NVFP4(scale, ScaleLayout.SWIZZLED_128x4)
     return {"none": None, "token": FP8PerToken()}[kind]
 
 
-def _in_vllms_layout(name: str, x: Tensor, spec: str) -> Tensor:
+def _in_vllms_layout(name: str, x: Tensor, spec: str, hidden: int) -> Tensor:
+    if name == "scale" and spec == "nvfp4":  # a word for each four blocks of 16
+        return x.view(torch.int32).view(-1, ceil_div(hidden, 64))
     is_padded = name == "scale" and spec.endswith(f" {COLUMNS}")
     return x.new_empty_strided(x.shape, (1, x.shape[0])).copy_(x) if is_padded else x
 
@@ -56,7 +66,7 @@ def _run(
             keep_norm="norm" in names,
             keep_reduced="reduced" in names,
         )
-    return [_in_vllms_layout(name, getattr(out, name), quant) for name in names]
+    return [_in_vllms_layout(name, getattr(out, name), quant, x.shape[-1]) for name in names]
 
 
 def _fake(x: Tensor, *rest: object) -> list[Tensor]:
@@ -67,7 +77,7 @@ def _fake(x: Tensor, *rest: object) -> list[Tensor]:
             zip(quantiser.outputs, quantiser.describe(shape[:-1], shape[-1]), strict=True)
         )
     new = {n: x.new_empty_strided(a.shape, a.strides, dtype=a.dtype) for n, a in layouts.items()}
-    return [_in_vllms_layout(name, new[name], quant) for name in names]
+    return [_in_vllms_layout(name, new[name], quant, shape[-1]) for name in names]
 
 
 _library = torch.library.Library("commkit", "FRAGMENT")

@@ -10,13 +10,10 @@ _SCHEDULE = "all-reduce-overlap"
 
 @contextlib.contextmanager
 def handed_off() -> Iterator[None]:
-    """The block runs on vLLM's stream for sums, while the other half computes.
+    """In a split batch, the block runs on vLLM's stream for sums while the other half computes.
 
     vLLM does this around its plain sums, so every fused one must too, or both could be in flight.
     """
-    if not ubatching.dbo_enabled():
-        yield
-        return
     ubatching.dbo_switch_to_comm_sync(_SCHEDULE)
     yield
     ubatching.dbo_yield_and_switch_from_comm_to_compute(_SCHEDULE)

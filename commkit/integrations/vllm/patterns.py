@@ -1,8 +1,8 @@
 """What an all-reduce, its norm and their quantiser look like in vLLM's graphs."""
 
 import operator
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -27,17 +27,21 @@ def value(node: Node) -> Tensor:
     return node.meta["val"]
 
 
-def same(a: object, b: object) -> bool:
-    return statically_known_true(sym_eq(tuple(a), tuple(b)))  # type: ignore[arg-type]
+def argument(node: Node, place: int = 0) -> Any:
+    return node.args[place]
+
+
+def same(a: Sequence[int], b: Sequence[int]) -> bool:
+    return statically_known_true(sym_eq(tuple(a), tuple(b)))
 
 
 def _is_alias(node: Node) -> bool:
-    return node.target in _VIEWS and same(value(node).shape, value(node.args[0]).shape)  # type: ignore[arg-type]
+    return node.target in _VIEWS and same(value(node).shape, value(argument(node)).shape)
 
 
 def origin(node: Node) -> Node:
     """Past views that change nothing."""
-    return origin(node.args[0]) if _is_alias(node) else node  # type: ignore[arg-type]
+    return origin(argument(node)) if _is_alias(node) else node
 
 
 def users(node: Node) -> Iterator[Node]:
@@ -47,7 +51,7 @@ def users(node: Node) -> Iterator[Node]:
 
 
 def items(node: Node) -> dict[int, Node]:
-    return {user.args[1]: user for user in node.users if user.target is operator.getitem}  # type: ignore[misc]
+    return {argument(user, 1): user for user in node.users if user.target is operator.getitem}
 
 
 def _then(node: Node | None, *steps: tuple[object, ...]) -> Node | None:
@@ -61,15 +65,15 @@ def _then(node: Node | None, *steps: tuple[object, ...]) -> Node | None:
 def weight_and_bias(weight: Node) -> tuple[Node, float]:
     """Gemma's norm is given `weight.float() + 1`."""
     if weight.target == aten.add.Tensor and weight.args[1:] == (1.0,) and not weight.kwargs:
-        widened: Node = weight.args[0]  # type: ignore[assignment]
-        return widened.args[0] if widened.target == _CONVERT else widened, 1.0  # type: ignore[return-value]
+        widened = argument(weight)
+        return argument(widened) if widened.target == _CONVERT else widened, 1.0
     return weight, 0.0
 
 
 def _one_element(scale: Node) -> Node | None:
     if not statically_known_true(value(scale).numel() == 1):
         return None
-    return _one_element(scale.args[0]) if scale.target in _VIEWS else scale  # type: ignore[arg-type]
+    return _one_element(argument(scale)) if scale.target in _VIEWS else scale
 
 
 def _as_torch_ops(norm: Node) -> Quant | None:
@@ -80,7 +84,7 @@ def _as_torch_ops(norm: Node) -> Quant | None:
     inverse = product.args[1] if product else None
     if not (quant and isinstance(inverse, Node) and inverse.target == aten.reciprocal.default):
         return None
-    scale = origin(inverse.args[0])  # type: ignore[arg-type]
+    scale = origin(argument(inverse))
     amax = _then(norm, (aten.abs.default,), (aten.amax.default, [-1]), (aten.unsqueeze.default, -1))
     steps = (_CONVERT, torch.float32), (aten.div.Tensor, _E4M3_MAX)
     if scale is _then(amax, *steps, (aten.clamp_min.default, 1 / (_E4M3_MAX * 512))):
@@ -89,20 +93,39 @@ def _as_torch_ops(norm: Node) -> Quant | None:
     return Quant("static", {"quant": quant}, given) if given else None
 
 
+def _as_nvfp4(given: dict[str, Any], outputs: dict[str, Node]) -> Quant | None:
+    """With swizzled scales, and no columns padded."""
+    x, scales = value(given["input"]), value(given["output_scale"])
+    if x.dim() != 2 or not given["is_sf_swizzled_layout"] or scales.dtype != torch.int32:
+        return None
+    rows, hidden = x.shape
+    is_plain = same(value(given["output"]).shape, (rows, hidden // 2))
+    has_whole_tiles = same(scales.shape, ((rows + 127) // 128 * 128, (hidden + 63) // 64))
+    global_scale = _one_element(given["input_scale"])
+    return (
+        Quant("nvfp4", outputs, global_scale)
+        if is_plain and has_whole_tiles and global_scale
+        else None
+    )
+
+
 def _as_kernel(call: Node) -> Quant | None:
     """One of vLLM's own, which returns the tensors that it writes from index 1 on."""
-    name, given, results = str(call.args[0]), call.kwargs, items(call)
+    name, results = str(call.args[0]), items(call)
+    given: dict[str, Any] = call.kwargs
     outputs = {field: results[i] for i, field in ((1, "quant"), (2, "scale")) if i in results}
+    if name == "_C.scaled_fp4_quant.out":
+        return _as_nvfp4(given, outputs)
     if "quant" not in outputs or value(outputs["quant"]).dtype != _E4M3:
         return None
-    if not same(value(outputs["quant"]).shape, value(given["input"]).shape):  # type: ignore[arg-type]
+    if not same(value(outputs["quant"]).shape, value(given["input"]).shape):
         return None  # its rows are padded
-    if name == "_C.static_scaled_fp8_quant.default" and (scale := _one_element(given["scale"])):  # type: ignore[arg-type]
+    if name == "_C.static_scaled_fp8_quant.default" and (scale := _one_element(given["scale"])):
         return Quant("static", outputs, scale)
     if name == "_C.dynamic_per_token_scaled_fp8_quant.default" and given["scale_ub"] is None:
         return Quant("token", outputs)
     if name == "_C.per_token_group_fp8_quant.default" and given["eps"] == 1e-10:
-        scales = value(given["output_s"])  # type: ignore[arg-type]
+        scales = value(given["output_s"])
         rows, groups = scales.shape[0], scales.shape[-1]
         strides = {ROWS: (groups, 1), PADDED_COLUMNS: (1, round_up(rows, 4)), COLUMNS: (1, rows)}
         for layout, expected in strides.items():
@@ -115,5 +138,5 @@ def _as_kernel(call: Node) -> Quant | None:
 
 def quantiser_after(norm: Node) -> Quant | None:
     calls = (u for u in users(norm) if u.target is torch.ops.higher_order.auto_functionalized)
-    found = (_as_kernel(u) for u in calls if origin(u.kwargs.get("input", u)) is norm)  # type: ignore[arg-type]
+    found = (_as_kernel(u) for u in calls if origin(cast(Node, u.kwargs.get("input", u))) is norm)
     return next(filter(None, found), None) or _as_torch_ops(norm)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from vllm.platforms.cuda import CudaPlatform
 
 from commkit.core.config import read_config
-from commkit.integrations.vllm import hooks
+from commkit.integrations.vllm import exemptions, hooks
 from commkit.integrations.vllm.overrides import overriding
 from commkit.version import __version__
 
@@ -26,7 +26,10 @@ def fingerprint() -> str:
 class CommkitPlatform(CudaPlatform):
     @classmethod
     def get_device_communicator_cls(cls) -> str:
-        ours = hooks("communicator", "the collectives")
+        from vllm.config import get_current_vllm_config_or_none  # which needs the platform
+
+        is_elastic = exemptions.has_been_elastic(get_current_vllm_config_or_none())
+        ours = None if is_elastic else hooks("communicator", "the collectives")
         return (
             f"{ours.__name__}.CommkitCommunicator"
             if ours
@@ -42,8 +45,9 @@ class CommkitPlatform(CudaPlatform):
     def apply_config_platform_defaults(cls, vllm_config: "VllmConfig") -> None:
         super().apply_config_platform_defaults(vllm_config)
         passes = vllm_config.compilation_config.pass_config
-        if passes.fuse_allreduce_rms is None:  # FlashInfer's fusion would find nothing left
-            passes.fuse_allreduce_rms = False
+        is_unset = not isinstance(passes.fuse_allreduce_rms, bool)
+        if is_unset and not exemptions.needs_vllms_fusion(vllm_config):
+            passes.fuse_allreduce_rms = False  # it would allocate, and then find nothing left
         if isinstance(vllm_config.additional_config, dict):  # part of the compile cache's key
             vllm_config.additional_config = vllm_config.additional_config | {
                 "commkit": fingerprint()

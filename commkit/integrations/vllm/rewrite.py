@@ -2,13 +2,14 @@
 
 import operator
 from collections.abc import Iterator
-from typing import NamedTuple, cast
+from typing import Any, NamedTuple, cast
 
 import torch
 import vllm.distributed.parallel_state  # registers the all-reduce
 import vllm.ir.ops  # noqa: F401 (registers the norms)
 from torch.fx import Graph, Node
 
+from commkit.core import torch_private
 from commkit.integrations.engine import can_fuse
 from commkit.integrations.vllm import fused_op, patterns
 from commkit.integrations.vllm.patterns import value
@@ -17,8 +18,8 @@ _ALL_REDUCE = torch.ops.vllm.all_reduce.default
 _NORMS = torch.ops.vllm_ir.rms_norm.default, torch.ops.vllm_ir.fused_add_rms_norm.default
 
 
-def _arguments(node: Node) -> dict[str, object]:
-    names = (argument.name for argument in node.target._schema.arguments)  # type: ignore[union-attr]
+def _arguments(node: Node) -> dict[str, Any]:
+    names, _ = torch_private.schema_of(node.target)
     return {**dict(zip(names, node.args, strict=False)), **node.kwargs}
 
 
@@ -70,10 +71,10 @@ def _fuse(graph: Graph, total: Node, found: _Norm, inner_weight: Node | None) ->
     numbers = *found.eps_and_bias, quant.spec if quant else "none"
 
     def add_node(names: list[str]) -> Node:
-        arguments = (*inputs, *numbers, " ".join(names), group)
-        node = graph.call_function(fused_op.OP, arguments)  # type: ignore[arg-type]
+        arguments: Any = (*inputs, *numbers, " ".join(names), group)
+        node = graph.call_function(fused_op.OP, arguments)
         with value(total).fake_mode:  # type: ignore[attr-defined]
-            node.meta["val"] = fused_op.OP(*torch.fx.map_arg(arguments, value))  # type: ignore[type-var]
+            node.meta["val"] = fused_op.OP(*torch.fx.map_arg(arguments, value))
         return node
 
     def move_users(node: Node, targets: dict[str, Node]) -> dict[str, Node]:

@@ -7,18 +7,18 @@ from collections.abc import Callable
 from typing import Any
 from unittest import mock
 
-import experts
 import host_link
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from variants import Cell, Variant
 
 import commkit
 from commkit import MoeReduce
 from commkit.cases.decoding import q_and_k
 from commkit.cases.problem import Problem
 from commkit.core import cuda
+from comparison import experts
+from comparison.variants import Cell, Variant
 
 MAX_MESSAGE_BYTES = 2048 * 8192 * 2
 Run = Callable[[], Any]  # returns the sum, the norm, or the qkv tensor
