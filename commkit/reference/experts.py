@@ -57,7 +57,7 @@ def moe_dispatch(
     results = [on_rank(rank) for rank in range(ranks)]
     if not by_expert:
         return results
-    held = torch.arange(num_experts).tensor_split(ranks)
+    held = torch.arange(num_experts, device="cpu").tensor_split(ranks)
     return [_by_expert(plain, own.tolist()) for plain, own in zip(results, held, strict=True)]
 
 
@@ -71,8 +71,9 @@ def _by_expert(plain: Dispatched, experts: list[int]) -> Dispatched:
     ids, (tokens, top_k) = plain.expert_ids.tolist(), plain.expert_ids.shape
     pairs = [(e, token) for e in experts for token in range(tokens) if e in ids[token]]
     rows = tokens * min(top_k, len(experts))
-    given = torch.ones(tokens, top_k) if plain.weights is None else plain.weights.cpu()
-    weights, places = torch.zeros(rows, 1), [list[int]() for _ in ids]
+    ones = torch.ones(tokens, top_k, dtype=torch.float32, device="cpu")
+    given = ones if plain.weights is None else plain.weights.cpu()
+    weights, places = ones.new_zeros(rows, 1), [list[int]() for _ in ids]
     for row, (expert, token) in enumerate(pairs):
         places[token].append(row)
         for k in range(top_k):
