@@ -36,6 +36,7 @@ class BuiltIn(CommBackend):
 
     natives: ClassVar[Mapping[str, Callable[..., Any]]] = {}  # how it runs each op of its own
     checks_calls: ClassVar[bool] = False  # its ranks compare each call's hash
+    quantises_the_wire: ClassVar[bool] = False  # or else an int8 wire passes through it as bytes
 
     def why_unsupported(self, call: Call, algorithm: str, group: Group) -> str | None:
         return None if call.op in self.natives else f"it has no {call.op} of its own"

@@ -7,6 +7,7 @@ from commkit.backends.self_test import check_mixed_calls
 from commkit.backends.windowed import why_not_on_one_host
 from commkit.core.call import Binder, Call, Runner
 from commkit.core.size_classes import size_class
+from commkit.core.wire import as_it_travels
 from commkit.group.group import Group
 from commkit.kernels.copies import COPIED_OPS, piece_counts
 from commkit.kernels.launcher import launcher_of, why_no_kernels
@@ -27,9 +28,10 @@ _SHARED_ENGINES_EXPOSE = 0.65  # a process with the engines to itself hides them
 def _bytes_down_and_up(call: Call, algorithm: str) -> tuple[float, float]:
     """Of the busiest rank."""
     peers = call.ranks - 1
-    if call.op in ("all_reduce", "fused_all_reduce"):
+    if call.op in ("all_reduce", "all_reduce_int8", "fused_all_reduce"):
         shots = peers if algorithm == "one_shot" else 2 * peers / call.ranks
-        return shots * call.nbytes, call.nbytes
+        nbytes = as_it_travels(call).nbytes
+        return shots * nbytes, nbytes
     sizes = pinned.shard_bytes(call)
     if call.adds:
         return peers * max(sizes), call.nbytes - min(sizes)
@@ -40,6 +42,7 @@ class PinnedBackend(BuiltIn):
     name = "pinned"
     algorithms = (*pinned.PROTOCOLS, COPIES)
     checks_calls = True
+    quantises_the_wire = True
 
     def policy(self, group: Group) -> Policy:
         if group.topology.crosses_host_memory:

@@ -7,6 +7,7 @@ from commkit.core.call import Binder, Call, Runner
 from commkit.core.cuda import NEEDS_CUDA
 from commkit.core.op import traffic_of
 from commkit.core.size_classes import size_class
+from commkit.core.wire import as_it_travels
 from commkit.group.group import Group
 from commkit.kernels import plans, specs
 from commkit.kernels.launcher import launcher_of
@@ -53,6 +54,7 @@ class WindowedBackend(BuiltIn):
 
     algorithms: tuple[str, ...] = ("one_shot", "two_shot")
     checks_calls = True
+    quantises_the_wire = True
     multicast = False
 
     def policy(self, group: Group) -> Policy:
@@ -94,7 +96,8 @@ class WindowedBackend(BuiltIn):
             waits = trips * _STAGED_TRIPS_PER_BARRIER + group.size * _STAGED_TRIPS_PER_RANK
             return cost.transfer_us(link, waits, sent, efficiencies[own])
         if own == "one_shot":
-            return cost.transfer_us(link, 1, call.nbytes * (group.size - 1), efficiencies[own])
+            sent = as_it_travels(call).nbytes * (group.size - 1)
+            return cost.transfer_us(link, 1, sent, efficiencies[own])
         return cost.transfer_us(link, trips, sent, efficiencies[""])
 
     def set_up(self, group: Group) -> None:

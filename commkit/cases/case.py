@@ -29,6 +29,7 @@ class Case:
     add_in: bool = False
     bias: bool = False  # add_in is one row
     sandwich: bool = False
+    wire: str | None = None  # of a fused all-reduce
     weights: torch.dtype | None = None  # of norms, if not `dtype`
     options: dict[str, int | float] = field(default_factory=dict)  # whatever else the op takes
 

@@ -18,6 +18,7 @@ from commkit.core.catalog import FUNCTIONS, family_of
 from commkit.core.checks import MAX_HIDDEN, REAL_DTYPES, check_counts, row_counts
 from commkit.core.op import DryRun
 from commkit.core.shapes import Shape, as_matrix, split_evenly
+from commkit.core.wire import with_int8_wire
 from commkit.fusions.epilogues import FUSION_OF
 from commkit.fusions.operands import fusion_number, split_quant
 from commkit.fusions.params import FusionOp, FusionParams
@@ -207,6 +208,17 @@ class _WithResidual(_Fused):
 
 
 class FusedAllReduceExamples(_WithResidual):
+    def perform(self, data: Data, rank: int, function: Function, group: object) -> Any:
+        return super().perform(data, rank, partial(function, wire=data.case.wire), group)
+
+    def expected(self, data: Data, rank: int) -> object:
+        wire = data.case.wire or "full"
+        return reference.fused_all_reduce(data.inputs, data.params, wire=wire)[rank]
+
+    def describe(self, data: Data, rank: int) -> Call:
+        call = super().describe(data, rank)
+        return with_int8_wire(call) if data.case.wire == "int8" else call
+
     def cases(self, ranks: int) -> list[Case]:
         case, shape = partial(Case, self.name), (ranks + 1, 256)
         sharded: dict[str, float] = {"residual_reduce_scattered": True}

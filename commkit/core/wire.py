@@ -5,6 +5,8 @@ Blocks lie in shards of equal length. A shard has all its blocks' codes, and the
 
 from typing import NamedTuple
 
+import torch
+
 from commkit.core.call import PACKET_BYTES, Call
 from commkit.core.shapes import round_up
 
@@ -25,6 +27,11 @@ def shard_bytes(blocks: int) -> int:
 
 def has_int8_wire(call: Call) -> bool:
     return call.fusion.int8_wire if call.fusion else call.op == "all_reduce_int8"
+
+
+def as_it_travels(call: Call) -> Call:
+    """For the model: a call of as many bytes as this one puts on the wire."""
+    return call._replace(dtype=torch.int8) if has_int8_wire(call) else call
 
 
 def with_int8_wire(call: Call) -> Call:

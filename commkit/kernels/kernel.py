@@ -68,7 +68,7 @@ class Kernel:
     @cached_property
     def entry(self) -> str:
         """As a profile shows it, such as commkit_all_reduce_one_shot_rms_norm_fp8_static."""
-        kinds = ("kernels", "protocol", "transport", "source", "epilogue", "quant")
+        kinds = ("kernels", "protocol", "wire", "transport", "source", "epilogue", "quant")
         names = dict(part.path.split("/") for part in self.parts)
         words = [names[kind] for kind in kinds if names.get(kind, "none") not in _UNNAMED]
         return "_".join(["commkit", *words])

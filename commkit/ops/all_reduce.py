@@ -2,7 +2,6 @@
 
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 from torch.distributed import ReduceOp
 
@@ -12,6 +11,7 @@ from commkit.core.checks import check_signal, check_tensor
 from commkit.core.numerics import ReduceOpLike, check_reducible, check_wire, reduce_op_name
 from commkit.core.op import Composition, Described, InPlace, Inputs, Op, Output, Traffic
 from commkit.core.shapes import as_matrix
+from commkit.core.wire import as_it_travels
 from commkit.dispatch.entry import run
 from commkit.group.membership import GroupLike
 from commkit.ops.int8_wire import over_an_int8_wire
@@ -93,7 +93,7 @@ class AllReduceInt8(AllReduce):
     """What a sum becomes whose wire is int8. Its rows matter, since blocks end with them."""
 
     def traffic(self, call: Call) -> Traffic:
-        return super().traffic(call._replace(dtype=torch.int8))
+        return super().traffic(as_it_travels(call))
 
     def compositions(self, call: Call) -> list[Composition]:
         return [over_an_int8_wire(call)]

@@ -23,6 +23,7 @@ from commkit.core.op import (
     Traffic,
 )
 from commkit.core.shapes import Shape, as_matrix, split_evenly
+from commkit.core.wire import as_it_travels
 from commkit.fusions.epilogues import FUSION_OF, epilogue_for, is_wide
 from commkit.fusions.operands import (
     OUTPUT_FIELDS,
@@ -169,7 +170,7 @@ class FusedOp(Op[FusedOptions]):
         return (rows, shape[1]), own, counts
 
     def traffic(self, call: Call) -> Traffic:
-        return OPS[self.plain].traffic(call)
+        return OPS[self.plain].traffic(as_it_travels(call))
 
     def compositions(self, call: Call) -> list[Composition]:
         assert call.fusion

@@ -5,6 +5,7 @@ from functools import partial
 from typing import NamedTuple
 
 from commkit.backends.base import CommBackend
+from commkit.backends.built_in import BuiltIn
 from commkit.core.call import Call, Origin, Runner
 from commkit.core.op import OPS, Composition
 from commkit.core.shapes import Shape
@@ -71,7 +72,7 @@ def recipe_for(
 
     `tried` keeps two ops from being composed of each other.
     """
-    if has_int8_wire(call):
+    if has_int8_wire(call) and not (isinstance(provider, BuiltIn) and provider.quantises_the_wire):
         refusal: str | None = "it carries an int8 wire as bytes"
     else:
         refusal = provider.why_unsupported(call, algorithm, group)

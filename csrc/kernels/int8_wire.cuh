@@ -1,7 +1,7 @@
 // One pass from a tensor or from the int8 wire, to either. commkit/core/wire.py has the format.
 // A warp has a block of 128 elements.
 #pragma once
-#include "core/row_reducer.cuh"
+#include "wire/scales.cuh"
 
 namespace commkit {
 
@@ -17,8 +17,7 @@ struct Arguments {
   Team team;
 };
 
-constexpr u32 kHeld = 4, kBlock = kHeld * kWarp;
-constexpr float kLargestCode = 127;
+constexpr u32 kHeld = kBlock / kWarp;
 using Values = float[kHeld];
 
 // This thread's elements of a block in the tensor.
@@ -75,16 +74,11 @@ DEVICE void write_tensor(const Arguments& args, u64 block, const Values& x) {
 }
 
 DEVICE void write_wire(const Arguments& args, u64 block, const Values& x) {
-  constexpr u32 kInfinity = 0x7F800000, kNan = 0x7FFFFFFF;
   u32 largest = 0;
-  UNROLL for (u32 i = 0; i < kHeld; ++i) largest = greater(largest, as_bits(x[i]) & kNan);
-  largest = reduce_neighbours<Max>(largest);
-  const float scale = largest < kInfinity ? as_float(largest) / kLargestCode : as_float(kNan);
+  UNROLL for (u32 i = 0; i < kHeld; ++i) largest = greater(largest, as_bits(x[i]) << 1 >> 1);
+  const float scale = scale_for(reduce_neighbours<Max>(largest));
   u32 codes = 0;
-  UNROLL for (u32 i = 0; scale > 0 && i < kHeld; ++i) {
-    const float code = greater(-kLargestCode, lesser(round_to_even(x[i] / scale), kLargestCode));
-    codes |= (static_cast<i32>(code) & 0xFFu) << 8 * i;
-  }
+  UNROLL for (u32 i = 0; i < kHeld; ++i) codes |= (code_of(x[i], scale) & 0xFFu) << 8 * i;
   const OnWire place(args, block);
   store(reinterpret_cast<u32*>(args.target + place.codes), codes);
   if (thread_index() % kWarp) return;

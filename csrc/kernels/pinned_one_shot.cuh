@@ -1,7 +1,7 @@
 // An all-reduce through host memory in which every rank reads every row: (W - 1) N bytes come down.
+// It follows pinned/sum.cuh or pinned/int8_sum.cuh.
 #pragma once
 #include "core/pipeline.cuh"
-#include "pinned/sum.cuh"
 
 namespace commkit {
 
@@ -13,12 +13,12 @@ KERNEL(Arguments args) {
     const Tile tile(args.matrix, 0, index);
     read_source(args.source, tile, x);
     if (opens) board.open();
-    post_row(board, 0, tile, x);
+    post_addends(board, tile, x);
   };
   for_each_posted_row(board, args.matrix, post, [&](u32 index, Packets& x) {
     const Tile tile(args.matrix, 0, index);
     Epilogue epilogue(args.epilogue, tile);
-    sum_posted_rows(board, 0, tile, x);
+    sum_addends(board, tile, x);
     epilogue.finish(args.epilogue, tile, x, reducer);
   });
   pad_scales(args.epilogue.quantiser);

@@ -1,14 +1,12 @@
 // An all-reduce through host memory in which one rank sums each warp's packets and posts the sums:
 // 2 (W - 1) / W N bytes come down. An epoch carries one row's addends and the sums of the row
-// before.
+// before. It follows pinned/sum.cuh or pinned/int8_sum.cuh.
 #pragma once
 #include "core/pipeline.cuh"
-#include "pinned/sum.cuh"
 
 namespace commkit {
 
-constexpr u32 kSumBoxes = kPackets;  // the first after the addends'
-static_assert(kBoxes >= kSumBoxes + kPackets);
+static_assert(kBoxes >= 2 * kRowBoxes);
 
 // Ranks take turns, warp after warp and row after row. 0 is us.
 DEVICE u32 places_to_owner(const Team& team, u32 index) {
@@ -27,21 +25,18 @@ KERNEL(Arguments args) {
     const Tile tile(args.matrix, 0, index);
     read_source(args.source, tile, x);
     if (opens) board.open();
-    if (places_to_owner(args.team, index)) post_row(board, 0, tile, x);
+    if (places_to_owner(args.team, index)) post_addends(board, tile, x);
   };
   const auto finish = [&] {
     const Tile tile(args.matrix, 0, summed);
     Epilogue epilogue(args.epilogue, tile);
     const u32 j = places_to_owner(args.team, summed);
-    if (j || board.fault) read_row(board, j, kSumBoxes, tile, sums);
+    if (j || board.fault) read_sums(board, j, tile, sums);
     epilogue.finish(args.epilogue, tile, sums, reducer);
   };
   for_each_posted_row(board, args.matrix, post, [&](u32 index, Packets& x) {
     const Tile tile(args.matrix, 0, index);
-    if (!places_to_owner(args.team, index)) {
-      sum_posted_rows(board, 0, tile, x);
-      post_row(board, kSumBoxes, tile, x);
-    }
+    if (!places_to_owner(args.team, index)) sum_and_post(board, tile, x);
     if (index != block_index() / kCluster) finish();
     summed = index;
     UNROLL for (int v = 0; v < kPackets; ++v) sums[v] = x[v];

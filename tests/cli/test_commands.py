@@ -141,7 +141,8 @@ def test_explain_covers_every_op(tmp_path, topology):
         assert main([*command, "--json", str(path)]) == 0
         rows = json.loads(path.read_text())
         assert [(row["op"], row["tokens"]) for row in rows] == [(op, 1), (op, 512)]
-        assert all(bool(row["blocks"]) == row["backend"].startswith("ipc:") for row in rows)
+        on_kernels = "ipc:", "pinned:one_shot", "pinned:two_shot"
+        assert all(bool(row["blocks"]) == row["backend"].startswith(on_kernels) for row in rows)
 
 
 def test_tune_does_not_overwrite_another_file(tmp_path, capsys):

@@ -13,6 +13,7 @@ from helpers import call_of, fused_cases
 
 from commkit import FP8PerToken, FusionOp, FusionParams, UnsupportedError
 from commkit.api.lifetime import largest_calls
+from commkit.cases.case import Case
 from commkit.cases.problem import Problem
 from commkit.core.call import NO_SOURCE, Call, Fusion, KernelPart, Own
 from commkit.core.size_classes import size_class, size_classes_up_to
@@ -40,7 +41,7 @@ def every_kernel(capability):
     local, found = plans.Target(1, unicast.hardware), []
     for call in all_calls():
         protocols = () if call.op.startswith("fused") else protocols_of(call)
-        if call.op in specs.SPECS and call.widths != (50, 21):
+        if call.op in specs.SPECS and call.widths != (50, 21) and call.op != "all_reduce_int8":
             found += [specs.plan(call, name, unicast) for name in {"one_shot", *protocols}]
     qk = call_of("fused_parallel_qknorm", (3, 21, 7), torch.float32, 4)
     found += [specs.plan(qk, name, local) for name in ("measure", "apply")]
@@ -52,6 +53,8 @@ def every_kernel(capability):
     ops = "token_all_gather", "token_reduce_scatter"
     for call in (SUM, large, *(call_of(op, (8, 64), torch.bfloat16, 4) for op in ops)):
         found += pinned.all_plans(size_class(call), unicast)
+    coded = Problem(Case("fused_all_reduce", (9, 1000), wire="int8"), 4, "meta").call
+    found += [specs.plan(coded, "two_shot", unicast), *pinned.all_plans(coded, unicast)]
     if capability in (90, 100):
         found += [specs.plan(SUM, algorithm, multicast) for algorithm in ("one_shot", "in_switch")]
     if capability == 120:

@@ -1,16 +1,17 @@
 """The int8 wire."""
 
 import math
+from dataclasses import replace
 
 import pytest
 import torch
-from helpers import call_of, configured, device, fused_cases, rank, size
+from helpers import call_of, check, configured, device, rank, size
 from integrations.torch_backend.groups import ours
 from sim.steps import simulated_steps
 
 import commkit
-from commkit import reference
-from commkit.cases.problem import Problem
+from commkit.cases.case import Case
+from commkit.cases.problem import EXAMPLES
 from commkit.core.wire import has_int8_wire
 from commkit.group.described import TOPOLOGIES, DescribedGroup
 from commkit.selection.wire import on_its_wire
@@ -44,18 +45,26 @@ def test_the_same_in_the_simulator(cpu):
 
 
 def every_fusion():
-    for case in fused_cases(size()):
-        if case.op == "fused_all_reduce":
-            problem, own = Problem(case, size(), device()), rank()
-            x, params = problem.inputs[own], problem.params[own]
-            result = commkit.fused_all_reduce(x, own, None, None, params, wire="int8")
-            expected = reference.fused_all_reduce(problem.inputs, problem.params, wire="int8")
-            problem.examples.check(problem, own, result, expected[own])
+    check([replace(case, wire="int8") for case in EXAMPLES["fused_all_reduce"].cases(size())])
 
 
 @pytest.mark.parametrize("count", [1, 2, 3])
 def test_every_fusion_of_the_all_reduce(ranks, count):
     ranks(count).run(every_fusion)
+
+
+def on_each_kernel():
+    cases = [Case("all_reduce_int8", (tokens, 7168)) for tokens in (1, 700)]
+    cases += [Case("fused_all_reduce", (tokens, 2880), wire="int8") for tokens in (3, 700)]
+    for provider in ("ipc", "pinned"):
+        for algorithm in ("one_shot", "two_shot"):
+            check(cases, f"{provider}:{algorithm}")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("count", [2, 3, 8])
+def test_the_kernels_that_quantise_as_they_send(gpu, count):
+    gpu(count).run(on_each_kernel)
 
 
 def errors_with_the_variable():

@@ -16,6 +16,7 @@ from commkit.kernels.specs.gathers import (
     TokenGatherSpec,
     TupleGatherSpec,
 )
+from commkit.kernels.specs.int8_wire import Int8AllReduceSpec
 from commkit.kernels.specs.qk_norm import QkNormSpec
 from commkit.kernels.specs.scatters import AllToAllSpec, ScatterSpec, TokenScatterSpec
 from commkit.kernels.specs.steps import (
@@ -30,6 +31,7 @@ _ALL_REDUCE, _GATHER, _SCATTER = AllReduceSpec(), GatherSpec(), ScatterSpec()
 _TOKEN_GATHER, _TOKEN_SCATTER = TokenGatherSpec(), TokenScatterSpec()
 SPECS: dict[str, KernelSpec] = {
     "all_reduce": _ALL_REDUCE,
+    "all_reduce_int8": Int8AllReduceSpec(),
     "all_gather": _GATHER,
     "all_gather_into_tensor": _GATHER,
     "gather": _GATHER,

@@ -7,13 +7,16 @@ from torch import Tensor
 
 from commkit.core.call import NO_QUANTISER, NO_SOURCE, Call, KernelPart
 from commkit.core.tensors import address
+from commkit.core.wire import has_int8_wire
 from commkit.fusions.epilogues import EPILOGUES
 from commkit.fusions.operands import OPERAND_NAMES, options_of, own_add_in
 from commkit.fusions.sources import MoeFinalize
 from commkit.kernels.kernel import Kernel
 from commkit.kernels.plans import Filler, KernelSpec, Launch, Target, pipeline, with_escape_masks
 from commkit.kernels.specs.common import shard_tiling
+from commkit.kernels.specs.int8_wire import Int8AllReduceSpec
 
+_INT8 = Int8AllReduceSpec()
 _SLOTS = {name: slot for slot, name in enumerate(OPERAND_NAMES)}
 _ADD_IN, _MOE_ROWS, _MOE_WEIGHTS = _SLOTS["add_in"], _SLOTS["moe_rows"], _SLOTS["moe_weights"]
 
@@ -72,9 +75,13 @@ class FusedSpec(KernelSpec):
 
 class FusedAllReduceSpec(FusedSpec):
     def protocols(self, call: Call) -> tuple[str, ...]:
+        if has_int8_wire(call):
+            return _INT8.protocols(call)
         return () if call.counts else ("one_shot", "two_shot", "staged")
 
     def kernel(self, largest: Call, protocol: str, target: Target) -> Kernel:
+        if has_int8_wire(largest):
+            return _INT8.kernel(largest, protocol, target)
         if not (largest.fusion and largest.fusion.sharded):
             return super().kernel(largest, protocol, target)
         keeps_reduced, ranks = largest.fusion.keep_reduced, target.ranks

@@ -25,6 +25,7 @@ from commkit.kernels.plans import (
 from commkit.kernels.specs.all_reduce import fits_a_cluster
 from commkit.kernels.specs.common import input_and_output
 from commkit.kernels.specs.fused import FusedSpec
+from commkit.kernels.specs.int8_wire import INT8, Int8Spec, coded_boxes, takes_two_shots
 from commkit.memory.pinned import BOARDS
 
 PROTOCOLS = "one_shot", "two_shot"
@@ -51,7 +52,8 @@ class _AllReduceSpec(_BoardSpec):
         tiling = self._tiling(largest, target)
         if protocol == "one_shot" and tiling.one_row and largest.nbytes <= ONE_TRIP_BYTES:
             protocol = "one_trip"
-        parts = pipeline(largest, target, KernelPart(f"kernels/pinned_{protocol}"))
+        steps = KernelPart("pinned/sum")
+        parts = pipeline(largest, target, steps, KernelPart(f"kernels/pinned_{protocol}"))
         boxes = tiling.packets * (2 if protocol == "two_shot" else 1)
         return Kernel(parts, largest.dtype, target.ranks, shards=1, tiling=tiling, boxes=boxes)
 
@@ -66,6 +68,17 @@ class _AllReduceSpec(_BoardSpec):
             tilings.row_tiling(hardware, call.rows, packets, choices, fits_a_cluster(call)), call
         )
         return replace(tiling, blocks_per_sm=1, one_row=call.rows <= hardware.sms)
+
+
+class _Int8AllReduceSpec(Int8Spec):
+    def kernel(self, largest: Call, protocol: str, target: Target) -> Kernel:
+        tiling = self.tiling(largest, target, Tiling(256, 4, streamed=True))
+        tiling = replace(tiling, blocks_per_sm=1, one_row=False)
+        is_two_shot = takes_two_shots(protocol, target.ranks)
+        own = KernelPart("kernels/pinned_two_shot" if is_two_shot else "kernels/pinned_one_shot")
+        parts = pipeline(largest, target, INT8, KernelPart("pinned/int8_sum"), own)
+        boxes = coded_boxes(largest, tiling) * (2 if is_two_shot else 1)
+        return Kernel(parts, largest.dtype, target.ranks, shards=1, tiling=tiling, boxes=boxes)
 
 
 class _GatherSpec(_BoardSpec):
@@ -113,8 +126,11 @@ class _SumSpec(Launching):
 
 
 _ALL_REDUCE, _GATHER, _BARRIER, _SUM = _AllReduceSpec(), _GatherSpec(), _BarrierSpec(), _SumSpec()
+_INT8 = _Int8AllReduceSpec()
+_FUSED_INT8 = FusedSpec(_INT8)
 SPECS: dict[str, KernelSpec] = {
     "all_reduce": _ALL_REDUCE,
+    "all_reduce_int8": _INT8,
     "fused_all_reduce": FusedSpec(_ALL_REDUCE),
     "token_all_gather": _GATHER,
     "broadcast": _GATHER,
@@ -135,7 +151,8 @@ def plan_or_refusal(largest: Call, protocol: str, target: Target) -> Plan | str:
         return f"it has no {largest.op} of its own"
     if refusal := why_no_float_sum(largest):
         return refusal
-    spec, blocks = SPECS[largest.op], min(target.hardware.sms, BOARDS.channels)
+    spec = _FUSED_INT8 if largest.fusion and largest.fusion.int8_wire else SPECS[largest.op]
+    blocks = min(target.hardware.sms, BOARDS.channels)
     hardware = target.hardware._replace(sms=blocks, strict=True)
     try:
         kernel = spec.kernel(largest, protocol, Target(target.ranks, hardware))
