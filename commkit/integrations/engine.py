@@ -1,5 +1,6 @@
 """What the plug-ins share."""
 
+import functools
 from typing import Any, cast
 
 import torch
@@ -7,35 +8,58 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from commkit.core import config
-from commkit.core.call import Call
+from commkit.core.call import Call, Shared
+from commkit.core.wire import has_int8_wire
 from commkit.fusions.params import FusionOp, FusionParams, NormOutput
 from commkit.group.group import Group
 from commkit.group.membership import identify, with_group
 from commkit.ops.fused import fused_all_reduce
 from commkit.selection.router import router_of
+from commkit.selection.wire import on_its_wire
 
 ON_PEER_MEMORY = "ipc", "mnnvl", "triton_rsag", "nvshmem", "flashinfer"
+_LIBRARIES = "nccl", "gloo"  # an engine has its own NCCL group, and no graph captures gloo
 
 
-def adopt(
-    group: ProcessGroup, device: torch.device, dtype: torch.dtype, max_tokens: int, width: int
-) -> Group:
-    """Sets the group up before the engine measures free memory and sizes its KV cache.
+class Adopted:
+    """An engine's group, set up before the engine measures free memory and sizes its KV cache.
 
     Sums and gathers of up to `max_tokens` rows of `width` are prepared now. Each other kind of
     call is prepared for all those sizes when the engine's warm-up first makes it.
     """
-    config.DEFAULTS["COMMKIT_ON_TIMEOUT"] = "abort"  # replayed graphs make no call that could raise
 
-    def work(live: Group) -> Group:
-        ranks, router = live.size, router_of(live)
-        rows = Call("all_gather", dtype, ranks, ranks, 8, (1,) * ranks)
-        router.expect(max_tokens, max_tokens * width)
-        router.prepare_like([rows.part("all_reduce", counts=()), rows, rows._replace(stripe=8)])
-        live.in_use = True
-        return live
+    def __init__(
+        self,
+        group: ProcessGroup,
+        device: torch.device,
+        dtype: torch.dtype,
+        max_tokens: int,
+        width: int,
+    ) -> None:
+        config.DEFAULTS["COMMKIT_ON_TIMEOUT"] = "abort"  # a replayed graph cannot raise
 
-    return with_group(identify(group), device, work)
+        def work(live: Group) -> Group:
+            ranks, router = live.size, router_of(live)
+            rows = Call("all_gather", dtype, ranks, ranks, 8, (1,) * ranks)
+            sums = rows.part("all_reduce", counts=())
+            router.expect(max_tokens, max_tokens * width)
+            router.prepare_like([sums, rows, rows._replace(stripe=8)])
+            live.in_use = True
+            return live
+
+        self.live = with_group(identify(group), device, work)
+        self.provider_for = functools.lru_cache(4096)(self._provider_for)
+
+    def _provider_for(self, op: str, numel: int, dtype: torch.dtype) -> str | None:
+        """For `numel` elements a rank, or None where commkit would only wrap the library."""
+        live = self.live
+        counts = () if op == "all_reduce" else (1,) * live.size
+        call = Call(op, dtype, live.size, len(counts) or 1, numel, counts)
+        if op == "all_reduce":
+            call = on_its_wire(call._replace(shared=Shared(wire=None)), live)
+        provider = router_of(live).choose(call).backend
+        changes_bits = has_int8_wire(call) or (call.adds and live.config.deterministic)
+        return provider if changes_bits or provider not in _LIBRARIES else None
 
 
 def all_reduce_norm(group: ProcessGroup, x: Tensor, **fields: Any) -> NormOutput:

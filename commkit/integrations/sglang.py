@@ -1,7 +1,6 @@
 """SGLang's plug-in: its groups' collectives on commkit. It is inert without COMMKIT_SGLANG=1."""
 
 import contextlib
-import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
@@ -10,17 +9,14 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 import commkit
-from commkit.core.call import Call
 from commkit.core.config import read_flag
-from commkit.integrations.engine import adopt, all_reduce_norm, can_fuse
-from commkit.selection.router import router_of
+from commkit.integrations.engine import Adopted, all_reduce_norm, can_fuse
 
 if TYPE_CHECKING:
     from sglang.srt.distributed.parallel_state import GroupCoordinator
 
 # SGLang builds its groups before it knows the model. Beyond these sizes no kernel changes.
 _MAX_TOKENS, _WIDTH = 32768, 32768
-_LEFT_TO_SGLANG = ("nccl", "gloo")  # it has its own NCCL group, and no graph captures gloo
 Pair = tuple[Tensor, Tensor]
 
 
@@ -31,21 +27,14 @@ class CommkitAllReduce:
 
     def __init__(self, group: ProcessGroup, device: torch.device, **_: object) -> None:
         self.group = group
-        self._live = adopt(group, torch.device(device), torch.bfloat16, _MAX_TOKENS, _WIDTH)
-        self._is_ours = functools.lru_cache(4096)(self._has_a_route)
-
-    def _has_a_route(self, op: str, numel: int, dtype: torch.dtype) -> bool:
-        size = self._live.size
-        counts = () if op == "all_reduce" else (1,) * size
-        call = Call(op, dtype, size, len(counts) or 1, numel, counts)
-        return router_of(self._live).choose(call).backend not in _LEFT_TO_SGLANG
+        self._adopted = Adopted(group, torch.device(device), torch.bfloat16, _MAX_TOKENS, _WIDTH)
 
     def takes(self, op: str, x: Tensor) -> bool:
         """Whether commkit has something better than SGLang's own fallback, for one rank's `x`."""
         return (
             not self.disabled
-            and x.device == self._live.device
-            and self._is_ours(op, x.numel(), x.dtype)
+            and x.device == self._adopted.live.device
+            and self._adopted.provider_for(op, x.numel(), x.dtype) is not None
         )
 
     def should_custom_ar(self, input: Tensor) -> bool:

@@ -56,7 +56,7 @@ def through_the_group_coordinator():
     x = torch.full((3, 8), rank() + 1.0)
     assert not tp.ca_comm.should_custom_ar(x)  # only gloo would serve it
 
-    tp.ca_comm._is_ours = lambda *_: True
+    tp.ca_comm._adopted.provider_for = lambda *_: "gloo"
     with mock.patch.object(dispatch.eager, "run", wraps=dispatch.eager.run) as run:
         # Its all_reduce sends CPU tensors elsewhere, so these are the steps that CUDA ones take.
         with tp.ca_comm.capture():

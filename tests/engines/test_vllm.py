@@ -17,6 +17,7 @@ from commkit.testing import Ranks
 from engines.vllm_on_cpu import ENV, chosen_platform, coordinator
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("vllm"), reason="needs vLLM")
+NONE_OF_VLLMS_KERNELS = {"VLLM_ALLREDUCE_USE_SYMM_MEM": "0", "VLLM_ALLREDUCE_USE_FLASHINFER": "0"}
 
 
 def without_cuda():
@@ -102,7 +103,10 @@ def test_vllm_goes_on_alone_where_its_hooks_have_moved():
 def engine_config(architecture="LlamaForCausalLM", **parallel):
     from vllm.config import PassConfig
 
-    flags = {"enable_elastic_ep": False, "disable_custom_all_reduce": False} | parallel
+    flags = dict.fromkeys(
+        ("enable_elastic_ep", "use_ubatching", "disable_custom_all_reduce"), False
+    )
+    flags |= {"nnodes": 1, "tensor_parallel_size": 2} | parallel
     model = mock.Mock(architecture=architecture, dtype=torch.float32)
     model.get_hidden_size.return_value = model.get_vocab_size.return_value = 8
     return mock.Mock(
@@ -131,6 +135,7 @@ def what_vllm_keeps():
 
     assert turns_its_fusion_off(engine_config())
     assert not turns_its_fusion_off(engine_config("MistralLarge4ForCausalLM"))
+    assert not turns_its_fusion_off(engine_config(nnodes=2))
     for architecture, is_built in (("LlamaForCausalLM", False), ("DeepseekV41ForCausalLM", True)):
         theirs = "vllm.distributed.device_communicators.custom_all_reduce.CustomAllreduce"
         config = engine_config(architecture, disable_custom_all_reduce=True)
@@ -148,10 +153,57 @@ def what_vllm_keeps():
 
 
 def test_vllm_keeps_what_commkit_lacks():
-    env = ENV | {"VLLM_ALLREDUCE_USE_SYMM_MEM": "0", "VLLM_ALLREDUCE_USE_FLASHINFER": "0"}
-    with Ranks(2, device="cpu", env=env) as ranks:
+    with Ranks(2, device="cpu", env=ENV | NONE_OF_VLLMS_KERNELS) as ranks:
         ranks.run(chosen_platform)
         assert all(name.endswith(".CudaCommunicator") for name in ranks.run(what_vllm_keeps)[0])
+
+
+def logged_by(config):
+    """The plug-in's line on a new tp group, whether it fuses, and commkit's calls for one sum."""
+    from commkit.integrations.vllm import communicator, fused_op
+
+    with as_current(config), mock.patch.object(communicator, "_logger") as logger:
+        logger.handlers, logger.propagate, logger.level, logger.parent = [], False, 0, None
+        group = coordinator("tp")
+    assert group.all_reduce(torch.ones(2, 8))[0, 0] == 2
+    outcome = bool(fused_op.groups), commkit.stats(group.cpu_group).calls
+    group.destroy()
+    return " ".join(logger.info.call_args.args[1:]) if rank() == 0 else "", *outcome
+
+
+def where_commkit_would_wrap_gloo():
+    with mock.patch("vllm.distributed.parallel_state._ENABLE_CUSTOM_ALL_REDUCE", False):
+        usual = logged_by(engine_config())
+        with mock.patch.dict(os.environ, COMMKIT_DISABLE="shm"):
+            wrapping = logged_by(engine_config())
+            with mock.patch.dict(os.environ, COMMKIT_DETERMINISTIC="1"):
+                return usual, wrapping, logged_by(engine_config())
+
+
+def test_vllms_own_path_runs_where_commkit_has_no_route_of_its_own():
+    with Ranks(2, device="cpu", env=ENV | NONE_OF_VLLMS_KERNELS) as ranks:
+        ranks.run(chosen_platform)
+        usual, wrapping, exact = ranks.run(where_commkit_would_wrap_gloo)[0]
+    assert "collectives and fused norm on shm" in usual[0]
+    assert "leaves to vLLM: sends and receives" in usual[0]
+    assert usual[1:] == exact[1:] == (True, {"all_reduce": 1}) and "on gloo" in exact[0]
+    assert "leaves the tp group to vLLM" in wrapping[0] and wrapping[1:] == (False, {})
+
+
+def with_another_hand_off():
+    from vllm.distributed.parallel_state import GroupCoordinator
+
+    config = engine_config(use_ubatching=True)
+    usual = logged_by(config)
+    with mock.patch.object(
+        GroupCoordinator, "_all_reduce_out_place", lambda g, x: g.device_communicator.all_reduce(x)
+    ):
+        return usual, logged_by(config)
+
+
+def test_no_norm_is_fused_where_the_hand_off_has_changed(engine):
+    usual, changed = engine.run(with_another_hand_off)[0]
+    assert usual[1] and not changed[1] and "the norm" in changed[0].partition("leaves")[2]
 
 
 def fused_in_a_microbatch():

@@ -9,6 +9,7 @@ if TYPE_CHECKING:
 _ON_VLLMS_ALL_REDUCE = "DeepseekV41", "MuseSpark", "Inkling"
 # It leaves its sums to the next norm only where `fuse_allreduce_rms` is on.
 _ON_VLLMS_FUSION = ("MistralLarge4",)
+_MOST_GPUS_ON_A_HOST = 8
 _has_been_elastic = False
 
 
@@ -24,8 +25,14 @@ def has_been_elastic(config: "VllmConfig | None") -> bool:
 
 
 def needs_vllms_fusion(config: "VllmConfig") -> bool:
-    is_elastic = config.parallel_config.enable_elastic_ep
-    return is_elastic or architecture(config).startswith(_ON_VLLMS_FUSION)
+    """Across hosts it is not known yet whether commkit will have a kernel."""
+    parallel = config.parallel_config
+    spans_hosts = parallel.nnodes > 1 or parallel.tensor_parallel_size > _MOST_GPUS_ON_A_HOST
+    return (
+        spans_hosts
+        or parallel.enable_elastic_ep
+        or architecture(config).startswith(_ON_VLLMS_FUSION)
+    )
 
 
 def needs_vllms_all_reduce(config: "VllmConfig | None") -> bool:

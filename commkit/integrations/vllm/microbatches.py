@@ -2,10 +2,27 @@
 
 import contextlib
 from collections.abc import Iterator
+from unittest import mock
 
+from vllm.distributed import parallel_state
 from vllm.v1.worker import ubatching
 
 _SCHEDULE = "all-reduce-overlap"
+
+
+def require_the_same_hand_off() -> None:
+    """Watches what vLLM does around a plain sum of its tp group."""
+    steps, group = mock.Mock(), mock.Mock()
+    group.device_communicator.all_reduce = steps.all_reduce
+    hooks = {name: getattr(steps, name) for name in dir(ubatching) if name.startswith("dbo_")}
+    with mock.patch.multiple(ubatching, **hooks), mock.patch.object(parallel_state, "_TP", group):
+        parallel_state.GroupCoordinator._all_reduce_out_place(group, None)
+        theirs = list(steps.mock_calls)
+        steps.reset_mock()
+        with handed_off():
+            steps.all_reduce(None)
+    if theirs != steps.mock_calls:
+        raise AttributeError(f"a split batch's sums are now handed off by {theirs}")
 
 
 @contextlib.contextmanager

@@ -1,5 +1,6 @@
 """vLLM's pass manager, with commkit's fusion among its passes."""
 
+import functools
 from typing import TYPE_CHECKING
 
 from torch.fx import Graph
@@ -12,7 +13,7 @@ from commkit.core.config import log
 from commkit.integrations.vllm import fused_op
 from commkit.integrations.vllm.overrides import overriding
 from commkit.integrations.vllm.platform import fingerprint
-from commkit.integrations.vllm.rewrite import fuse_all
+from commkit.integrations.vllm.rewrite import count_sums, fuse_all
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -21,7 +22,12 @@ if TYPE_CHECKING:
 class FuseAllReduceNorm(VllmInductorPass):
     @VllmInductorPass.time_and_log
     def __call__(self, graph: Graph) -> None:
-        log.debug("fused %d all-reduces with their norms", fuse_all(graph))
+        fused, sums = fuse_all(graph), count_sums(graph)
+        log.debug("fused %d all-reduces with their norms, and left %d", fused, sums)
+        if sums > 1 and not fused:  # the sum of the embeddings may have no norm after it
+            self.warn_once("commkit finds no norm to fuse with this model's all-reduces")
+
+    warn_once = staticmethod(functools.cache(log.warning))
 
     def uuid(self) -> str:
         return f"{fingerprint()} {sorted(fused_op.groups)}"

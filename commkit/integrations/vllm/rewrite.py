@@ -96,10 +96,16 @@ def _fuse(graph: Graph, total: Node, found: _Norm, inner_weight: Node | None) ->
     return True
 
 
+def _sums(graph: Graph) -> list[Node]:
+    """The all-reduces of the groups whose norms commkit fuses."""
+    found = graph.find_nodes(op="call_function", target=_ALL_REDUCE)
+    return [node for node in found if _arguments(node)["group_name"] in fused_op.groups]
+
+
+def count_sums(graph: Graph) -> int:
+    return len(_sums(graph))
+
+
 def fuse_all(graph: Graph) -> int:
     """Returns how many all-reduces it has fused."""
-    fused = 0
-    for total in list(graph.find_nodes(op="call_function", target=_ALL_REDUCE)):
-        if _arguments(total)["group_name"] in fused_op.groups:
-            fused += any(_fuse(graph, total, *form) for form in _forms(total))
-    return fused
+    return sum(any(_fuse(graph, total, *form) for form in _forms(total)) for total in _sums(graph))
