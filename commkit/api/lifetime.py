@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import torch
 
 from commkit.backends.base import CommBackend
+from commkit.backends.shm_memory import SharedMemory
 from commkit.backends.windowed import why_no_peer_memory
 from commkit.cases.examples import Query
 from commkit.cases.problem import EXAMPLES
@@ -123,7 +124,13 @@ def barrier(group: GroupLike = None) -> None:
 
     def meet(live: Group) -> None:
         live.tallies["barrier"].calls += 1
+        if memory := live.find(SharedMemory):
+            memory.barrier()
+            return
         live.bootstrap.exchange("barrier")
+        if len(live.topology.hosts) == 1:  # for the next
+            router_of(live).availability.set_up("shm")
+            live.in_use = True
 
     with_group(identify(group), torch.device("cpu"), meet)
 

@@ -14,6 +14,7 @@ from commkit.backends.base import CommBackend
 from commkit.core.catalog import CATALOG, FUNCTIONS
 from commkit.core.experts import Dispatched
 from commkit.core.op import DryRun
+from commkit.core.streams import current_stream
 from commkit.fusions.params import FusionParams
 from commkit.group.membership import Membership, identify, queue_of
 from commkit.group.queue import Queued
@@ -40,7 +41,7 @@ class Pending(Generic[T]):
             if error := queued.failure():
                 raise error.with_traceback(None)
             if queued.ended is not None:
-                stream = torch.cuda.current_stream(queued.device)
+                stream = current_stream(queued.device)
                 stream.wait_event(queued.ended)
                 for x in _tensors_in(self._result):  # they were allocated for the side stream
                     x.record_stream(stream)

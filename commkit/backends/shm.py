@@ -6,9 +6,10 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
+from commkit.backends import shm_experts
 from commkit.backends.built_in import BuiltIn
 from commkit.backends.self_test import check_known_answer, known_call
-from commkit.backends.shm_memory import MAX_RANKS, Kind, SharedMemory, why_no_core
+from commkit.backends.shm_memory import MAX_RANKS, Kind, SharedMemory, core_reduces, why_no_core
 from commkit.core.call import FLOATS, NO_QUANTISER, NO_SOURCE, Call, Runner
 from commkit.core.numerics import reduce_in_order
 from commkit.core.op import traffic_of
@@ -51,12 +52,8 @@ def _reduce_in_pieces(memory: SharedMemory, call: Call, rank: int, sizes: Sequen
     return run
 
 
-def _is_float_sum(call: Call) -> bool:
-    return call.reduce_op == "SUM" and call.dtype in FLOATS
-
-
 def _all_reduce(memory: SharedMemory, call: Call, rank: int) -> Runner:
-    if _is_float_sum(call):
+    if core_reduces(call):
         return _plain(memory, call, Kind.ALL_REDUCE, [call.numel])
     if call.nbytes <= _GATHER_WHOLE_BYTES:
         gather_all = _plain(memory, call, Kind.ALL_GATHER, [call.numel] * call.ranks)
@@ -81,7 +78,7 @@ def _all_reduce(memory: SharedMemory, call: Call, rank: int) -> Runner:
 
 def _reduce_scatter(memory: SharedMemory, call: Call, rank: int) -> Runner:
     sizes = call.sizes()
-    if _is_float_sum(call):
+    if core_reduces(call):
         return _plain(memory, call, Kind.REDUCE_SCATTER, sizes)
     return _reduce_in_pieces(memory, call, rank, sizes)
 
@@ -117,7 +114,7 @@ def _norm(memory: SharedMemory, call: Call, rank: int) -> Runner:
             out.residual,
             out.norm,
         )
-        run(*map(address, tensors), call.shared.eps, call.shared.weight_bias)
+        run(*map(address, tensors), float(call.shared.eps), float(call.shared.weight_bias))
 
     return fused
 
@@ -132,6 +129,8 @@ class ShmBackend(BuiltIn):
         "broadcast": _broadcast,
         "all_to_all_single": _all_to_all,
         "fused_all_reduce": _norm,
+        "moe_dispatch": shm_experts.dispatch,
+        "moe_combine": shm_experts.combine,
     }
 
     def why_unavailable(self, group: Group) -> str | None:
@@ -145,6 +144,10 @@ class ShmBackend(BuiltIn):
         return why_no_core()
 
     def why_unsupported(self, call: Call, algorithm: str, group: Group) -> str | None:
+        if call.op == "moe_dispatch":
+            return shm_experts.why_no_dispatch(call)
+        if call.op == "moe_combine":
+            return shm_experts.why_no_combine(call)
         if fusion := call.fusion:
             parts = fusion.source, fusion.epilogue, fusion.quantiser, fusion.sharded
             is_usual = call.dtype in FLOATS and not call.wide_weights

@@ -12,6 +12,8 @@ from collections.abc import Callable, Sequence
 from enum import IntEnum
 from functools import cache
 
+import torch
+
 from commkit.core.call import FLOATS, Call, Origin
 from commkit.core.signature import origin_of
 from commkit.errors import CommError, CommTimeoutError, MismatchError
@@ -23,11 +25,24 @@ from commkit.memory.descriptors import share_descriptors
 MAX_RANKS = 64
 
 # Measured with two ranks on a Xeon with 1 MiB of L2 a core.
-_SLOT_BYTES = 128 << 10
+SLOT_BYTES = 128 << 10
 _SPIN_NS = 200_000  # a wake-up from sleep costs about a quarter of this
 
-Kind = IntEnum("Kind", "ALL_REDUCE ALL_REDUCE_NORM REDUCE_SCATTER ALL_GATHER ALL_TO_ALL", start=0)
+# As csrc/shm numbers them.
+Kind = IntEnum(
+    "Kind",
+    "ALL_REDUCE ALL_REDUCE_NORM REDUCE_SCATTER ALL_GATHER ALL_TO_ALL DISPATCH COMBINE",
+    start=0,
+)
+_FORMATS = (
+    *(*FLOATS, torch.float64),
+    *(torch.int8, torch.int16, torch.int32, torch.int64),
+    *(torch.uint8, torch.uint16, torch.uint32, torch.uint64),
+)
+_REDUCTIONS = "SUM", "AVG", "PRODUCT", "MIN", "MAX", "BAND", "BOR", "BXOR"
 _Status = IntEnum("_Status", "MISMATCH TIMEOUT PEER_LEFT INTERRUPTED OVERLAP PEER_FAILED CANCELLED")
+
+_BARRIER = Origin("barrier", "barrier", digest=0, text=lambda: "barrier()")
 
 
 class _Control(ctypes.Structure):
@@ -55,12 +70,17 @@ def why_no_core() -> str | None:
     return None
 
 
+def core_reduces(call: Call) -> bool:
+    """Whether csrc/shm has the arithmetic of the call's dtype and reduction."""
+    return call.dtype in _FORMATS and (call.dtype.is_floating_point or call.reduce_op != "AVG")
+
+
 class SharedMemory(Resource):
     """Constructing one is collective. The file has no name, so it goes with its last process."""
 
     def __init__(self, group: Group) -> None:
         self._group, self._run = group, importlib.import_module("commkit._shm").run
-        nbytes = group.size * (ctypes.sizeof(_Control) + 2 * _SLOT_BYTES)
+        nbytes = group.size * (ctypes.sizeof(_Control) + 2 * SLOT_BYTES)
         vote = group.bootstrap.vote
         with contextlib.ExitStack() as undo:
 
@@ -90,15 +110,29 @@ class SharedMemory(Resource):
             self._undo = undo.pop_all()
         self._running: Origin | None = None
         group.watchdog.watch(self._notice_stall)
+        self._barrier: Callable[..., None] | None = None
+
+    def barrier(self) -> None:
+        """A gather of nothing."""
+        if self._barrier is None:
+            ranks = self._group.size
+            call = Call("token_all_gather", torch.uint8, ranks, 0, 0, origin=_BARRIER)
+            self._barrier = self.bind(call, Kind.ALL_GATHER, [0] * ranks)
+        self._barrier(0, 0)
+
+    def set_timeout(self, seconds: float) -> None:
+        self._barrier = None  # its plan holds the old one
 
     def bind(self, call: Call, kind: Kind, sizes: Sequence[int]) -> Callable[..., None]:
-        """Returns what takes the arguments of csrc/shm/module.cpp's `run` after the plan."""
+        """Returns what takes the words of csrc/shm/module.cpp's `run`."""
         group, core, controls, origin = self._group, self._run, self._controls, origin_of(call)
         window = ctypes.addressof(controls)
-        team = window, _SLOT_BYTES, group.rank, group.size, self._descriptor, _SPIN_NS
+        team = window, SLOT_BYTES, group.rank, group.size, self._descriptor, _SPIN_NS
         words = *team, int(group.config.timeout * 1e9), origin.digest, kind
-        number = FLOATS.index(call.dtype) if call.dtype in FLOATS else 0
-        plan = struct.pack(f"{10 + len(sizes)}Q", *words, number, *sizes)
+        arithmetic = 0, 0  # which an op that only moves bytes does not use
+        if core_reduces(call):
+            arithmetic = _FORMATS.index(call.dtype), _REDUCTIONS.index(call.reduce_op)
+        plan = struct.pack(f"{11 + len(sizes)}Q", *words, *arithmetic, *sizes)
 
         def run(*operands: float) -> None:
             self._running = origin

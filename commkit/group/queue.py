@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from commkit.core import torch_private
+from commkit.core.streams import current_stream, switched_to
 from commkit.errors import CommError
 from commkit.group.resource import Owner
 
@@ -197,14 +198,14 @@ class CallQueue:
     ) -> Callback:
         device = queued.device
         side = self.side_stream = self.side_stream or torch.cuda.Stream(device, priority=-1)
-        ready = torch.cuda.current_stream(device).record_event()
+        ready = current_stream(device).record_event()
         for x in tensors:
             if x.layout == torch.strided:
                 x.record_stream(side)
 
         def launch() -> None:
             side.wait_event(ready)
-            with torch.cuda.stream(side):
+            with switched_to(side):
                 self._follow_last_stream(device)
                 call()
                 queued.ended = side.record_event()
@@ -217,10 +218,10 @@ class CallQueue:
         key = torch_private.current_stream(device.index), is_capturing
         if key == self._last_key:
             return
-        current = torch.cuda.current_stream(device)
+        current = current_stream(device)
         _, was_capturing = self._last_key
         if self._last_stream is not None and is_capturing == was_capturing:
-            with torch.cuda.stream(self._last_stream):
+            with switched_to(self._last_stream):
                 is_alike = torch_private.is_capturing() == is_capturing
             if is_alike:
                 current.wait_stream(self._last_stream)

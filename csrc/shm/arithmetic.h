@@ -125,10 +125,10 @@ INLINE void add_and_norm(const Norm& args, const char* sums, u64 at, u64 columns
   }
 }
 
-// One format, compiled for one instruction set.
+// One reduction of one format, compiled for one instruction set. Only sums have a norm.
 struct Arithmetic {
   u64 element_bytes;
-  void (*sum)(const char* const* terms, u64 count, char* out, u64 elements);
+  void (*reduce)(const char* const* terms, u64 count, char* out, u64 elements);
   void (*add_and_norm)(const Norm&, const char* sums, u64 at, u64 columns);
 };
 
@@ -152,7 +152,7 @@ INSTRUCTION_SET(Avx512, __attribute__((target("avx512f,avx512bw,avx512vl,avx512d
 
 // The best that this CPU has.
 template <class F>
-Arithmetic arithmetic_for() {
+Arithmetic sums_of() {
 #if defined(__x86_64__)
   const bool has_avx512 = __builtin_cpu_supports("avx512bw") &&
                           __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512dq");

@@ -62,7 +62,7 @@ inline bool reduce_scatter(Exchange& all, const Arithmetic& math, const char* x,
       const char* terms[kMaxRanks];
       for (u64 peer = 0; peer < all.size; ++peer) terms[peer] = all.inbox(peer) + all.rank * part;
       terms[all.rank] = x + shards.begin[all.rank] + at;
-      math.sum(terms, all.size, out + at, bytes / math.element_bytes);
+      math.reduce(terms, all.size, out + at, bytes / math.element_bytes);
     }
   } while ((at += part) < shards.longest);
   return true;
@@ -98,7 +98,7 @@ inline bool reduce_chunk(Exchange& all, const Arithmetic& math, const char* x, c
   if (!all.trade()) return false;
   const char* terms[kMaxRanks];
   for (u64 peer = 0; peer < all.size; ++peer) terms[peer] = peer == all.rank ? x : all.inbox(peer);
-  math.sum(terms, all.size, out, bytes / math.element_bytes);
+  math.reduce(terms, all.size, out, bytes / math.element_bytes);
   return true;
 }
 

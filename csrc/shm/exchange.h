@@ -32,6 +32,7 @@ enum Status : int {
 struct alignas(128) Control {
   std::atomic<u32> epoch, sleepers;
   u64 call[2], longest[2];  // published with each slot
+  std::atomic<int> core;    // on which it last published
   alignas(64) std::atomic<u32> busy;
   std::atomic<u32> failed;  // the Status with which it gave up
   u64 missing;              // a bit for each rank that it then blamed
@@ -53,6 +54,14 @@ inline u64 now_ns() {
   timespec time;
   clock_gettime(CLOCK_MONOTONIC, &time);
   return time.tv_sec * u64{1000000000} + time.tv_nsec;
+}
+
+inline void relax() {
+#if defined(__x86_64__)
+  __builtin_ia32_pause();
+#elif defined(__aarch64__)
+  asm volatile("yield");
+#endif
 }
 
 // One call on one rank.
@@ -92,6 +101,7 @@ class Exchange {
   bool trade(u64 longest = 0) {
     ++epoch_;
     own_.call[epoch_ % 2] = call_, own_.longest[epoch_ % 2] = longest;
+    own_.core.store(sched_getcpu(), std::memory_order_relaxed);
     // Sequentially consistent: either we see a sleeper, or it sees this epoch before it sleeps.
     own_.epoch.store(epoch_);
     if (own_.sleepers.load()) syscall(SYS_futex, &own_.epoch, FUTEX_WAKE, INT_MAX, 0, 0, 0);
@@ -129,23 +139,31 @@ class Exchange {
 
   bool await(u64 peer, u64& since) {
     if (!since) since = now_ns();
-    // Yielding costs little on a core of our own, and on a shared one it lets the peer run.
-    do {
-      for (int spins = 0; spins < 16; ++spins) {
-        if (has_come(peer)) return true;
-#if defined(__x86_64__)
-        __builtin_ia32_pause();
-#elif defined(__aarch64__)
-        asm volatile("yield");
-#endif
-      }
-      sched_yield();
-    } while (now_ns() - since < team_.spin_ns);
-
+    if (!shares_a_core() && spin(peer, since)) return true;
     own_.asleep_since_ns.store(since, std::memory_order_relaxed);
     const bool has_arrived = sleep_until_come(peer, since);
     own_.asleep_since_ns.store(0, std::memory_order_relaxed);
     return has_arrived;
+  }
+
+  // Then a spin would keep a rank that all need from running.
+  bool shares_a_core() const {
+    const int core = own_.core.load(std::memory_order_relaxed);
+    for (u64 peer = 0; peer < size; ++peer) {
+      if (peer != rank && control(peer).core.load(std::memory_order_relaxed) == core) return true;
+    }
+    return false;
+  }
+
+  // It never yields, which would give a busy process a whole time slice.
+  bool spin(u64 peer, u64 since) const {
+    do {
+      for (int looks = 0; looks < 16; ++looks) {
+        if (has_come(peer)) return true;
+        relax();
+      }
+    } while (now_ns() - since < team_.spin_ns);
+    return false;
   }
 
   bool sleep_until_come(u64 peer, u64 since) {

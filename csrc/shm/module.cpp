@@ -1,24 +1,44 @@
 // commkit._shm: the collectives as one function on Python's stable ABI, which releases the GIL.
 #include <Python.h>
 
-#include "collectives.h"
+#include "experts.h"
+#include "reductions.h"
 
 namespace commkit::shm {
 namespace {
 
-enum Kind : u64 { kAllReduce, kAllReduceNorm, kReduceScatter, kAllGather, kAllToAll };
+enum Kind : u64 {
+  kAllReduce, kAllReduceNorm, kReduceScatter, kAllGather, kAllToAll, kDispatch, kCombine
+};
 
 // What commkit/backends/shm_memory.py packs once for a call. Its sizes follow it.
 struct Plan {
   Team team;
   u64 call;
   Kind kind;
-  u64 format;  // an index into kFormats
+  Format format;
+  Reduction reduction;
 };
 
-// In the order of commkit.core.call.FLOATS.
-const Arithmetic kFormats[] = {
-    arithmetic_for<Bf16>(), arithmetic_for<F16>(), arithmetic_for<F32>()};
+// What each run is given, a word for each field. All kinds but the dispatch start with x and out.
+struct Operands {
+  const char* x;
+  char* out;
+  union {
+    Norm norm;
+    Routes routes;
+  };
+};
+
+constexpr Py_ssize_t kMostWords = sizeof(Dispatch) / sizeof(u64);
+static_assert(sizeof(Operands) <= sizeof(Dispatch));
+
+template <class T>
+T read_as(const u64* words) {
+  T fields;
+  std::memcpy(&fields, words, sizeof fields);
+  return fields;
+}
 
 bool is_interrupted() {
   const PyGILState_STATE state = PyGILState_Ensure();
@@ -27,37 +47,41 @@ bool is_interrupted() {
   return raised;
 }
 
-Status perform(const Plan& plan, const char* x, char* out, const Norm& norm) {
+Status perform(const Plan& plan, const u64* words) {
   Exchange all(plan.team, plan.call, is_interrupted);
   if (all.status != kDone) return all.status;
-  const Arithmetic& math = kFormats[plan.format];
+  const Arithmetic math = arithmetic_for(plan.format, plan.reduction);
   const u64* sizes = reinterpret_cast<const u64*>(&plan + 1);
+  const Operands given = read_as<Operands>(words);
+  const char* x = given.x;
+  char* out = given.out;
   switch (plan.kind) {
     case kAllReduce: all_reduce(all, math, x, out, sizes[0]); break;
-    case kAllReduceNorm: all_reduce_norm(all, math, x, out, sizes[0], sizes[1], norm); break;
+    case kAllReduceNorm: all_reduce_norm(all, math, x, out, sizes[0], sizes[1], given.norm); break;
     case kReduceScatter: reduce_scatter(all, math, x, out, {sizes, all.size}); break;
     case kAllGather: all_gather(all, x, out, {sizes, all.size}); break;
     case kAllToAll: all_to_all(all, x, out, {sizes, all.size}, {sizes + all.size, all.size}); break;
+    case kDispatch: dispatch(all, read_as<Dispatch>(words)); break;
+    case kCombine: combine(all, math, x, out, sizes[0], given.routes); break;
   }
   return all.status;
 }
 
-// run(plan, x, out), and for a norm the fields of Norm after those. Tensors are addresses.
+// run(plan, *words). A word is an address, a count or a float.
 PyObject* run(PyObject*, PyObject* const* args, Py_ssize_t count) {
-  if (count != 3 && count != 10)
-    return PyErr_Format(PyExc_TypeError, "run takes 3 or 10 arguments");
-  const auto at = [&](int i) { return static_cast<char*>(PyLong_AsVoidPtr(args[i])); };
-  const char *plan = PyBytes_AsString(args[0]), *x = at(1);
-  char* out = at(2);
-  Norm norm = {};
-  if (count == 10) {
-    norm = {at(3), at(4), at(5), at(6), at(7),
-            PyFloat_AsDouble(args[8]), PyFloat_AsDouble(args[9])};
+  if (count < 1 || count > 1 + kMostWords) {
+    return PyErr_Format(PyExc_TypeError, "run takes a plan and up to %zd words", kMostWords);
+  }
+  const char* plan = PyBytes_AsString(args[0]);
+  u64 words[kMostWords] = {};
+  for (Py_ssize_t i = 1; i < count; ++i) {
+    words[i - 1] = PyFloat_Check(args[i]) ? bits_as<u64>(PyFloat_AsDouble(args[i]))
+                                          : PyLong_AsUnsignedLongLong(args[i]);
   }
   if (PyErr_Occurred()) return nullptr;
   Status status;
   Py_BEGIN_ALLOW_THREADS;
-  status = perform(*reinterpret_cast<const Plan*>(plan), x, out, norm);
+  status = perform(*reinterpret_cast<const Plan*>(plan), words);
   Py_END_ALLOW_THREADS;
   return status == kInterrupted ? nullptr : PyLong_FromLong(status);
 }

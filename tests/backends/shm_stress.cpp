@@ -5,7 +5,7 @@
 #include <thread>
 #include <vector>
 
-#include "shm/collectives.h"
+#include "shm/experts.h"
 
 using namespace commkit::shm;
 using Floats = std::vector<float>;
@@ -15,6 +15,28 @@ static void require(bool holds, const char* what) {
 }
 static char* bytes(Floats& x) { return reinterpret_cast<char*>(x.data()); }
 static float value(u64 rank, u64 i, int turn) { return (rank * 3 + i + turn) % 11; }
+
+// Token t of every rank goes to the experts t % 5 - 1 and t % 3, one on each of the first ranks.
+static void there_and_back(Exchange& all, const Arithmetic& math, u64 tokens) {
+  constexpr u64 kMost = 40, kWidth = 900, kRow = kWidth * sizeof(float);
+  const u64 ranks = all.size;
+  std::vector<i32> ids(2 * tokens), delivered_ids(2 * ranks * kMost);
+  std::vector<u8> received(kMost * ranks), sent(tokens * ranks);
+  Floats x(tokens * kWidth), rows(ranks * kMost * kWidth), out(x.size());
+  for (u64 t = 0; t < tokens; ++t) ids[2 * t] = t % 5 - 1, ids[2 * t + 1] = t % 3;
+  for (u64 i = 0; i < x.size(); ++i) x[i] = value(all.rank, i, 1);
+  const Routes routes = {received.data(), sent.data(), tokens, kMost};
+  const Dispatch args = {reinterpret_cast<char*>(ids.data()), delivered_ids.data(), 4, 2, ranks,
+                         {{}, {}, {bytes(x), bytes(rows), kRow}}, routes};
+  require(dispatch(all, args), "dispatch");
+  require(combine(all, math, bytes(rows), bytes(out), kRow, routes), "combine");
+  for (u64 i = 0; i < x.size(); ++i) {
+    const i32 first = ids[i / kWidth * 2], second = ids[i / kWidth * 2 + 1];
+    const bool is_bad = std::max(first, second) >= static_cast<i32>(ranks);
+    const int holders = first < 0 || first == second ? 1 : 2;
+    require(is_bad ? out[i] != out[i] : out[i] == holders * x[i], "tokens");
+  }
+}
 
 static void run_rank(Team team, Arithmetic math) {
   std::mt19937 shared(team.size), own(team.rank);
@@ -48,13 +70,14 @@ static void run_rank(Team team, Arithmetic math) {
       const u64 at = shards.begin[rank] / 4 + i % shard.size();
       require(received[i] == value(i / shard.size(), at, turn), "parts");
     }
+    if (turn % 6 == 0) there_and_back(all, math, own() % 41);
     require(all_reduce(all, math, bytes(x), bytes(x), total), "all-reduce");
     for (u64 i = 0; i < x.size(); ++i) require(x[i] == sum_at(i), "sum in place");
   }
 }
 
 int main() {
-  std::vector<Arithmetic> sets = {Baseline<F32>::kAll, arithmetic_for<F32>()};
+  std::vector<Arithmetic> sets = {Baseline<F32>::kAll, sums_of<F32>()};
 #if defined(__x86_64__)
   if (__builtin_cpu_supports("avx2")) sets.push_back(Avx2<F32>::kAll);
 #endif

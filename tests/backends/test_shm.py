@@ -16,7 +16,7 @@ from helpers import check, check_many_tokens, configured, full, rank, size
 import commkit
 from commkit.backends.shm_memory import SharedMemory
 from commkit.cases.case import Case
-from commkit.cases.comparisons import require_same_bits
+from commkit.cases.comparisons import require_same_bits, require_same_numbers
 from commkit.cases.problem import EXAMPLES, Problem
 from commkit.core.call import FLOATS
 from commkit.group.membership import live_groups
@@ -62,6 +62,37 @@ def test_every_16_bit_pattern_rounds_as_torch_does(cpu):
     cpu(2).run(every_pair_of_a_few)
 
 
+def every_reduction():
+    """Random bits: integers wrap, and floats have NaNs, infinities and denormals."""
+    generator = torch.Generator().manual_seed(0)
+    floats, extremes = (*FLOATS, torch.float64), ("SUM", "PRODUCT", "MIN", "MAX")
+    integers = [getattr(torch, f"{u}int{bits}") for u in ("", "u") for bits in (8, 16, 32, 64)]
+    for dtype in (*floats, *integers):
+        shape = size(), 40_001 * dtype.itemsize
+        inputs = torch.randint(256, shape, dtype=torch.uint8, generator=generator).view(dtype)
+        for name in (*extremes, *(["AVG"] if dtype in floats else ["BAND", "BOR", "BXOR"])):
+            op = getattr(dist.ReduceOp, name)
+            got = commkit.all_reduce(inputs[rank()], backend="shm", op=op)
+            compare = require_same_numbers if dtype in floats else require_same_bits
+            compare(f"{name} of {dtype}", got, commkit.reference.all_reduce(inputs.unbind(), op))
+
+
+def test_every_reduction_of_the_core_equals_the_reference(cpu):
+    cpu(3).run(every_reduction)
+
+
+def many_tokens_and_long_rows():
+    shapes = (60, 7168), (3, 70_000)  # several slots, and rows that fit none
+    for op in ("moe_dispatch", "moe_combine"):
+        check([EXAMPLES[op].workload(*shape, torch.bfloat16, size()) for shape in shapes], "shm")
+    routes = [commkit.explain("moe_dispatch", shape, torch.bfloat16) for shape in shapes]
+    return ["separate steps" in route.reasons["shm:default"] for route in routes]
+
+
+def test_experts_run_in_the_core_where_a_row_fits(cpu):
+    assert cpu(3).run(many_tokens_and_long_rows)[0] == [False, True]
+
+
 def disagreeing():
     x = full(1)
     with configured(timeout=20):
@@ -91,10 +122,10 @@ def peak_megabytes():
 
 def growth_in_place():
     commkit.all_reduce(full(1))
-    tensors = [full(rank() + 1, 32 << 20), full(1, 16 << 20, torch.int32)]
+    tensors = [full(rank() + 1, 32 << 20), full(2, 16 << 20, torch.int32)]
     before = peak_megabytes()
     commkit.all_reduce(tensors[0], op=dist.ReduceOp.MAX, out=tensors[0])
-    commkit.all_reduce(tensors[1], out=tensors[1])
+    commkit.all_reduce(tensors[1], op=dist.ReduceOp.AVG, out=tensors[1])
     grown = peak_megabytes() - before
     return grown, [(x.min().item(), x.max().item()) for x in tensors]
 

@@ -12,12 +12,21 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
+from commkit.api.lifetime import barrier
+from commkit.backends.shm_memory import SharedMemory
 from commkit.core import torch_private
 from commkit.core.checks import check_root
 from commkit.core.config import read_timeout
 from commkit.dispatch import eager
 from commkit.errors import CommError, CommTimeoutError, UnsupportedError
-from commkit.group.membership import TimedProcessGroup, identify, live_groups, queue_of, queues_of
+from commkit.group.membership import (
+    TimedProcessGroup,
+    find_group,
+    identify,
+    live_groups,
+    queue_of,
+    queues_of,
+)
 from commkit.group.queue import CallQueue
 from commkit.integrations.torch_backend import collectives
 from commkit.integrations.torch_backend.collectives import Context
@@ -127,7 +136,12 @@ class CommkitProcessGroup(TimedProcessGroup):
             group.wait_for_device()
             if failure := group.heard_failure():
                 raise failure.with_traceback(None)
-        self._libraries.barrier(self._name, self._queue, seconds if seconds > 0 else self.deadline)
+        on_host = find_group(identify(self), _CPU)
+        if on_host and on_host.find(SharedMemory):
+            barrier(self)
+        else:
+            deadline = seconds if seconds > 0 else self.deadline
+            self._libraries.barrier(self._name, self._queue, deadline)
 
     def send(self, tensors: list[Tensor], dstRank: int, tag: int) -> dist.Work:
         return self._point_to_point("send", tensors, dstRank, tag)

@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.futures import Future
 
+from commkit.core.streams import current_stream
 from commkit.errors import CommTimeoutError, UnsupportedError
 from commkit.group.queue import Queued
 
@@ -83,7 +84,7 @@ class Work(_Base):
             queued.wait()
         self._raise_failure()
         if queued.ended:
-            torch.cuda.current_stream(queued.device).wait_event(queued.ended)
+            current_stream(queued.device).wait_event(queued.ended)
         return True
 
     def is_completed(self) -> bool:
