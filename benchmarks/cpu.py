@@ -3,7 +3,7 @@
     pip install mpich mpi4py
     mpiexec -n 2 python benchmarks/cpu.py
 
-Every library returns a new result, or for gloo works in place, and is checked before it is timed.
+Each library writes to a tensor that is allocated once, gloo in place, and is checked first.
 """
 
 import argparse
@@ -33,12 +33,10 @@ _OVER_RANKS = {"SUM": torch.sum, "MAX": torch.amax, "MIN": torch.amin, "PRODUCT"
 def contenders(x: Tensor, op: str) -> dict[str, Callable[[], Tensor]]:
     own, kept, reduce_op = x.clone(), torch.empty_like(x), getattr(dist.ReduceOp, op)
     ours = {
-        "commkit": partial(commkit.all_reduce, x, op=reduce_op),
-        "commkit in place": partial(commkit.all_reduce, mine := x.clone(), op=reduce_op, out=mine),
+        "commkit": partial(commkit.all_reduce, x, op=reduce_op, out=kept),
         "gloo": lambda: (dist.all_reduce(own, reduce_op), own)[1],
     }
-    # MPI has no bf16. Its output is allocated once, which favours it.
-    if x.dtype == torch.float32 and op == "SUM":
+    if x.dtype == torch.float32 and op == "SUM":  # MPI has no bf16
         source, target = x.numpy(), kept.numpy()
         ours["MPICH"] = lambda: (WORLD.Allreduce(source, target), kept)[1]
     return ours | {"copy": partial(kept.copy_, x)}
@@ -65,8 +63,9 @@ def measure(tokens: int, dtype: torch.dtype, op: str, names: list[str]) -> dict[
     by_rank = torch.arange(HIDDEN) % 3 + torch.arange(WORLD.size)[:, None] % 2
     x = by_rank[WORLD.rank].to(dtype).repeat(tokens, 1)
     expected = _OVER_RANKS[op](by_rank, 0).to(dtype)
-    calls = {name: call for name, call in contenders(x, op).items() if name in names}
+    calls = {name: call for name, call in contenders(x, op).items() if name in (*names, "copy")}
     for name in sorted(calls.keys() - {"copy"}):
+        calls["copy"]()  # over the last library's result
         assert (calls[name]() == expected).all(), f"{name} is wrong"
     return in_turns(calls)
 
@@ -123,9 +122,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
-    choices = [*LIBRARIES, "commkit in place"]
     parser.add_argument("--tokens", nargs="+", type=int, default=[1, 8, 32, 128, 512])
-    parser.add_argument("--libraries", nargs="+", choices=choices, default=LIBRARIES)
+    parser.add_argument("--libraries", nargs="+", choices=LIBRARIES, default=LIBRARIES)
     parser.add_argument("--dtypes", nargs="+", default=["float32", "bfloat16"])
     parser.add_argument("--op", choices=_OVER_RANKS, default="SUM")
     parser.add_argument("--busy", action="store_true", help="a busy process on each rank's core")

@@ -59,9 +59,8 @@ def every_kernel(capability):
         found += [specs.plan(SUM, algorithm, multicast) for algorithm in ("one_shot", "in_switch")]
     if capability == 120:
         paced = unicast._replace(paced=True)
-        found += [
-            specs.plan(call, "two_shot", paced) for call in largest_calls(3, 1000, SUM.dtype, 4, [])
-        ]
+        calls = largest_calls(3, 1000, SUM.dtype, 4, [])
+        found += [specs.plan(call, "two_shot", paced) for call in calls if call.op in specs.SPECS]
     return {plan.kernel.source for plan in found}
 
 

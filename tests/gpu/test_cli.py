@@ -5,6 +5,7 @@ import pytest
 from commkit.cli.main import main
 from commkit.cli.tune import TUNABLE
 from commkit.selection import tuning
+from commkit.selection.ranking import CLEAR_WIN
 
 pytestmark = pytest.mark.gpu
 SWEEP = ["--ranks", "2", "--tokens", "1,512"]
@@ -31,8 +32,9 @@ def test_routes_follow_what_tune_measured(tmp_path, monkeypatch, capsys):
     routes = json.loads(capsys.readouterr().out)["routes"]
     for op in ops:
         measured = sorted((r["bytes"], r["us"], r["backend"]) for r in rows if r["op"] == op)
-        fastest = [backend for *cell, backend in measured if tuple(cell) == measured[0][:2]]
-        assert routes[op]["1"] in fastest, op
+        smallest, best_us, _ = measured[0]
+        times = {backend: us for nbytes, us, backend in measured if nbytes == smallest}
+        assert times[routes[op]["1"]] <= CLEAR_WIN * best_us, op  # or else the model's choice stays
 
 
 def test_qualify(tmp_path):

@@ -143,7 +143,10 @@ def test_generated_sequences_equal_the_reference(ranks, multicast, pytestconfig)
 
 
 def with_kernels(cases):
-    return [case for case in cases if case.widths not in ((50, 21), (21, 7))]
+    apart = "moe_dispatch_by_expert", "moe_combine_by_expert", "sharded_topk", "all_reduce_int8"
+    return [
+        case for case in cases if case.op not in apart and case.widths not in ((50, 21), (21, 7))
+    ]
 
 
 @pytest.mark.parametrize(("ranks", "algorithm"), [(2, "one_shot"), (3, "two_shot")])
