@@ -26,7 +26,7 @@ from report import print_report
 import commkit
 from commkit.cases.case import Case
 from commkit.cases.problem import EXAMPLES, Problem
-from commkit.cli.timing import time_graph
+from commkit.cli.timing import CALLS, time_graph
 from commkit.cli.world import world_group
 from commkit.selection.router import router_of
 from commkit.testing import RankError, Ranks
@@ -51,6 +51,7 @@ OPS = (
 LIBRARIES = list(BUILDERS | ROUND_TRIP_BUILDERS)
 VOCABULARY = 128_256
 NCCL_AT_ITS_BEST = {"NCCL_GRAPH_MIXING_SUPPORT": "0"}  # or its graphs hold events between calls
+FEW_CALLS = 3  # in a graph of calls that take about a millisecond or more
 HANG_SECONDS = 8.0
 COMPILE_SECONDS = 900.0
 
@@ -147,7 +148,7 @@ def main_result(result: Any) -> torch.Tensor:
     return result.norm if isinstance(result, commkit.FusedOutput) else result
 
 
-def measure() -> dict[str, Any]:
+def measure(cell: Cell) -> dict[str, Any]:
     try:
         first = _prepared.pop("first") if "first" in _prepared else _prepared["run"]()
     except NotImplementedError as error:  # torch's symmetric memory has no fp16
@@ -158,7 +159,8 @@ def measure() -> dict[str, Any]:
     dist.all_reduce(wrong)
     if wrong:
         return {"us": None, "note": "wrong result"}
-    timing = time_graph(_prepared["run"])
+    takes_long = cell.through_host and cell.tokens >= 512
+    timing = time_graph(_prepared["run"], FEW_CALLS if takes_long else CALLS)
     commkit.synchronize()
     return {name: round(us, 3) for name, us in asdict(timing).items()}
 
@@ -200,7 +202,7 @@ def best_of(
         try:
             missing = ranks.run(prepare, library, variant, cell, timeout=COMPILE_SECONDS)[0]
             result = {"us": None, "note": missing} if missing else None
-            tried[str(variant)] = result or ranks.run(measure, timeout=HANG_SECONDS)[0]
+            tried[str(variant)] = result or ranks.run(measure, cell, timeout=HANG_SECONDS)[0]
         except RankError as error:
             hung.add(key)
             print(f"{library}, {variant}, {cell}: {error}"[-1200:], flush=True)

@@ -16,7 +16,11 @@ import commkit
 from commkit import MoeReduce
 from commkit.cases.decoding import q_and_k
 from commkit.cases.problem import Problem
+from commkit.cli.world import world_group
 from commkit.core import cuda
+from commkit.core.call import Place
+from commkit.core.op import DryRun
+from commkit.kernels.launcher import launcher_of
 from comparison import experts
 from comparison.variants import Cell, Variant
 
@@ -249,9 +253,11 @@ def nccl_group(blocks: int = 0) -> Any:
 
 def _nccl(variant: Variant, cell: Cell, problem: Problem, rank: int) -> Run:
     x, group = problem.inputs[rank], nccl_group(variant.blocks)
-    if cell.op == "all_reduce_rmsnorm":  # the norm is one kernel: commkit's, on a group of one rank
-        p = problem.params[rank]
-        norm = functools.partial(commkit.all_reduce_rms_norm, x, p.norm_weight, p.residual, (rank,))
+    if cell.op == "all_reduce_rmsnorm":  # the norm is one kernel: commkit's, without an exchange
+        p, alone = problem.params[rank], DryRun(Place(0, 1))
+        norm = functools.partial(commkit.all_reduce_rms_norm, x, p.norm_weight, p.residual, alone)
+        norm()  # only describes the call
+        alone.runner = launcher_of(world_group()).local(alone.call)
         return lambda: (dist.all_reduce(x, group=group), norm().norm)[1]
     out = torch.empty_like(problem.expected(rank))
     if cell.op == "all_reduce":  # in place, which spares it the copy that the contract would need

@@ -57,8 +57,8 @@ class _Graph:
         return _summary([ms * 1e3 / (self._replays * self._calls) for ms in spans])
 
 
-def time_graph(call: Callable[[], object]) -> Timing:
-    return _Graph(call, CALLS).time(REPEATS)
+def time_graph(call: Callable[[], object], calls: int = CALLS) -> Timing:
+    return _Graph(call, calls).time(REPEATS)
 
 
 def time_in_turns(

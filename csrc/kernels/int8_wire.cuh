@@ -17,7 +17,7 @@ struct Arguments {
   Team team;
 };
 
-constexpr u32 kHeld = kBlock / kWarp;
+constexpr u32 kHeld = kWireBlock / kWarp;
 using Values = float[kHeld];
 
 // This thread's elements of a block in the tensor.
@@ -26,8 +26,8 @@ struct InTensor {
   u32 count;
 
   DEVICE InTensor(const Arguments& args, u64 block) {
-    const u32 row_blocks = (args.width + kBlock - 1) / kBlock;
-    const u32 column = block % row_blocks * kBlock + thread_index() % kWarp * kHeld;
+    const u32 row_blocks = (args.width + kWireBlock - 1) / kWireBlock;
+    const u32 column = block % row_blocks * kWireBlock + thread_index() % kWarp * kHeld;
     offset = block / row_blocks * args.width + column;
     count = block < args.tensor_blocks && column < args.width ? args.width - column : 0;
   }
@@ -39,8 +39,8 @@ struct OnWire {
 
   DEVICE OnWire(const Arguments& args, u64 block) {
     const u64 shard = block / args.shard_blocks * args.shard_bytes, at = block % args.shard_blocks;
-    codes = shard + at * kBlock + thread_index() % kWarp * kHeld;
-    scale = shard + args.shard_blocks * kBlock + at * sizeof(float);
+    codes = shard + at * kWireBlock + thread_index() % kWarp * kHeld;
+    scale = shard + args.shard_blocks * kWireBlock + at * sizeof(float);
   }
 };
 

@@ -5,7 +5,7 @@
 
 namespace commkit {
 
-constexpr int kBlockThreads = kBlock / kPack;
+constexpr int kWireBlockThreads = kWireBlock / kPack;
 constexpr int kPacketsPerCodeBox = sizeof(Packet) / kPack;
 constexpr int kCodeBoxes = (kPackets + kPacketsPerCodeBox - 1) / kPacketsPerCodeBox;
 constexpr int kCodedBoxes = kCodeBoxes + (kPackets + 3) / 4;
@@ -25,7 +25,7 @@ struct Coded {
 // Whether this thread sends the box. A receiver keeps its own codes and scales for the others.
 DEVICE bool travels(const Tile& tile, int box) {
   if (box < kCodeBoxes) return tile.has(box * kPacketsPerCodeBox);
-  return thread_index() % kWarp < kWarp / kBlockThreads && tile.has((box - kCodeBoxes) * 4);
+  return thread_index() % kWarp < kWarp / kWireBlockThreads && tile.has((box - kCodeBoxes) * 4);
 }
 
 // A thread's part of a row, in fp32.
@@ -40,8 +40,9 @@ struct WideRow {
 
   // Poison has NaN for its scales.
   DEVICE void add(Coded row) {
+    const u32 block = thread_index() % kWarp / kWireBlockThreads;
     UNROLL for (int v = 0; v < kPackets; ++v) {
-      const float scale = as_float(shuffle(row.scale(v), thread_index() % kWarp / kBlockThreads));
+      const float scale = as_float(shuffle(row.scale(v), block));
       UNROLL for (int i = 0; i < kPack; ++i) {
         const i32 code = static_cast<i32>(row.codes(v, i) >> i % 4 * 8 & 0xFF) - kLargestCode;
         at[v].at[i] += scale * code;
@@ -52,13 +53,13 @@ struct WideRow {
   DEVICE Coded coded() const {
     Coded row;
     UNROLL for (int v = 0; v < kPackets; ++v) {
-      const u32 largest = reduce_neighbours<Max, kBlockThreads>(at[v].largest_magnitude());
+      const u32 largest = reduce_neighbours<Max, kWireBlockThreads>(at[v].largest_magnitude());
       const float scale = scale_for(largest);
       UNROLL for (int i = 0; i < kPack; ++i) {
         const u32 code = code_of(at[v].at[i], scale) + kLargestCode;
         row.codes(v, i) |= code << i % 4 * 8;
       }
-      row.scale(v) = shuffle(as_bits(scale), thread_index() * kBlockThreads % kWarp);
+      row.scale(v) = shuffle(as_bits(scale), thread_index() * kWireBlockThreads % kWarp);
     }
     return row;
   }

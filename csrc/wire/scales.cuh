@@ -4,7 +4,7 @@
 
 namespace commkit {
 
-constexpr u32 kBlock = 128;  // elements that share a scale
+constexpr u32 kWireBlock = 128;  // elements that share a scale
 constexpr i32 kLargestCode = 127;
 
 // From the bits of a block's largest magnitude. An infinity or a NaN gives NaN.

@@ -194,8 +194,6 @@ def mnnvl_or_its_reason():
 
 
 def test_mnnvl_declines_with_the_true_reason(gpu):
-    pass
-
     cuda.call("cuInit", 0)
     if cuda.attribute("MULTICAST_SUPPORTED", torch.device("cuda", 0)):
         pytest.skip("this GPU has multicast")
@@ -216,8 +214,9 @@ def nvshmem_rounds():
         exact, backend = algorithm != "native", f"nvshmem:{algorithm}"
         check([Case("all_reduce", (tokens, 8192)) for tokens in (2, 64, 4096, 3)], backend, exact)
         if algorithm != "one_shot":
-            assert conform(backend, exact) == sorted(TUNABLE)  # a link is not the world
-            plain = [Case(name, (1000, 8192)) for name in TUNABLE if not EXAMPLES[name].needs_rows]
+            assert conform(backend, exact) == sorted(TUNABLE)  # a pair is not the world
+            names = [name for name in TUNABLE if not EXAMPLES[name].traits.needs_rows]
+            plain = [Case(name, (1000, 8192)) for name in names]
             check(plain, backend, exact, replay=False)
     with pytest.raises(commkit.UnsupportedError, match="world only"):
         commkit.all_reduce(full(1), (rank(),), "nvshmem")

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from commkit.cases.case import Case
-from commkit.cases.problem import Problem
-from commkit.fusions.quantisers import FP8PerToken
+from commkit.cases.problem import EXAMPLES, Problem
+from commkit.fusions.quantisers import FP8PerGroup, FP8PerToken
 from commkit.memory import reports
 from sim.on_host import HostSimulator
 from sim.simulator import Simulator
@@ -36,6 +36,16 @@ def test_they_equal_the_reference(simulator, ranks, algorithm):
     sim.queue(RAGGED_NORM, algorithm)
     sim.queue(None, algorithm, problem=with_edges(ranks))
     sim.queue(SUM, algorithm)
+    sim.run()
+
+
+@on_each_provider
+def test_every_source_and_quantiser(simulator):
+    sim = simulator(2, 1, megabytes=32)
+    for case in EXAMPLES["fused_all_reduce"].cases(2):
+        if not Problem(case, 2, "meta").call.counts:
+            sim.queue(replace(case, wire="int8"))
+    sim.queue(Case("fused_all_reduce", (3, 256), quant=FP8PerGroup(), wire="int8"))
     sim.run()
 
 
