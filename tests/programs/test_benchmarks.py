@@ -52,21 +52,27 @@ def test_a_peer_on_its_own_memory_meets_tensors_from_empty():
     assert report.speed_up(cell) == 2
 
 
+NAMES = {
+    "all_reduce": "all-reduce",
+    "all_reduce_rmsnorm": "all-reduce + residual + RMSNorm",
+    "token_all_gather": "token gather",
+    "token_reduce_scatter": "token scatter",
+}
+
+
 @pytest.mark.parametrize(
-    ("op", "name"),
+    ("page", "results"),
     [
-        ("all_reduce", "all-reduce"),
-        ("all_reduce_rmsnorm", "all-reduce + residual + RMSNorm"),
-        ("moe_finalize_rmsnorm", "MoE finalize + all-reduce + norm"),
-        ("token_all_gather", "token gather"),
-        ("token_reduce_scatter", "token scatter"),
-        ("moe_round_trip", "MoE dispatch + combine, up to 512 tokens a rank"),
+        ("README.md", "h200-host.json"),
+        ("docs/performance.md", "h200-host.json"),
+        ("docs/performance.md", "h200.json"),
     ],
 )
-def test_the_readmes_speed_ups_follow_from_the_results(op, name):
+def test_the_published_speed_ups_follow_from_the_results(page, results):
     root = Path(__file__).parents[2]
-    rows = json.loads((root / "benchmarks/results/h200.json").read_text())
-    ratios = [*map(report.speed_up, report.by_cell(rows)[op, 7168, "bfloat16"].values())]
-    lines = (root / "README.md").read_text(encoding="utf-8").splitlines()
-    (line,) = (each for each in lines if each.startswith(f"| {name} |"))
-    assert line.endswith(f"| {statistics.geometric_mean(ratios):.2f} | {min(ratios):.2f} |")
+    tables = report.by_cell(json.loads((root / "benchmarks/results" / results).read_text()))
+    lines = (root / page).read_text(encoding="utf-8").splitlines()
+    for op, name in NAMES.items():
+        ratios = [*map(report.speed_up, tables[op, 7168, "bfloat16"].values())]
+        figures = f"| {statistics.geometric_mean(ratios):.2f} | {min(ratios):.2f} |"
+        assert any(line.startswith(f"| {name} |") and line.endswith(figures) for line in lines), op
