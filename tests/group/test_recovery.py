@@ -208,7 +208,8 @@ def test_a_store_that_stops_answering(fate, cause, monkeypatch):
             thread.join()
 
 
-def test_a_route_does_not_outlive_its_world(tmp_path):
+def test_a_route_does_not_outlive_its_world(tmp_path, monkeypatch):
+    monkeypatch.setenv("TORCH_FR_BUFFER_SIZE", "0")  # or torch warns that the rank has changed
     program = """
 start(0); add(); dist.destroy_process_group()
 dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)

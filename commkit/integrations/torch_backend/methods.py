@@ -1,4 +1,4 @@
-"""Every collective method of ProcessGroup, in torch 2.11 to 2.14, and how to read its arguments."""
+"""Every collective method of ProcessGroup, in torch 2.11 to 2.16, and how to read its arguments."""
 
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple

@@ -47,6 +47,8 @@ _CPU = torch.device("cpu")
 class CommkitProcessGroup(TimedProcessGroup):
     """Its collective methods are those of METHODS, which `_collective` serves."""
 
+    supports_abort_hooks = False  # whatever the libraries beneath it say
+
     def __init__(self, store: dist.Store, rank: int, size: int, timeout: timedelta) -> None:
         super().__init__(rank, size)  # type: ignore[arg-type, call-arg]
         self._store = store

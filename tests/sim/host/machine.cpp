@@ -1,21 +1,11 @@
 // GPUs as fibers under a seeded, hostile scheduler, with weak memory between them.
 #undef _FORTIFY_SOURCE  // it forbids a longjmp to another stack
-#include "machine.h"
-
-#include <setjmp.h>
 #include <sys/mman.h>
 #include <ucontext.h>
 
-#include <algorithm>
-#include <cstring>
-#include <deque>
-#include <list>
-#include <map>
 #include <numeric>
-#include <random>
-#include <string>
-#include <unordered_map>
-#include <vector>
+
+#include "weak_memory.h"
 
 namespace sim {
 namespace {
@@ -24,81 +14,7 @@ constexpr u64 kStackBytes = 64 << 10;
 constexpr u64 kIdleSweepNs = 1 << 20;
 constexpr int kDeadlockSweeps = 200, kDeadlockSweepsWithClock = 20000;
 
-enum Kind { kInput, kOutput, kWindow, kMulticast, kReport, kState };  // the last: windows are on the host
-struct Region { u64 begin, bytes; int rank; Kind kind; };
-struct Counts { u64 sent_bytes, trips, peer_changes, alias_fences; };
-struct Launch {
-  void (*entry)(const void*);
-  std::vector<char> args;
-  u32 blocks, threads, cluster;
-  Counts* counts;
-  u32 number;  // within its stream
-};
-
-// A store that its own block can see, and nobody else yet.
-struct Pending { u64 value; u32 thread, barrier, trips, launch, bytes = 4; };
-// How many one-way trips led to a word's value, within a launch.
-struct Origin { u32 trips, launch; };
-
-struct Barrier { u32 arrived = 0, passed = 0; };
-struct Warp : Barrier { u32 values[2][32]; };
-struct Thread {
-  jmp_buf context;
-  char* stack = nullptr;
-  const u32* gate = nullptr;  // asleep until this changes
-  u32 gate_value = 0, trips = 0;
-  bool waited = false, done = false;  // for the prior grid
-};
-struct Stream;
-struct Block : Barrier {
-  Stream* stream;
-  u32 index, running, votes[2] = {}, trips[2] = {};
-  std::vector<Thread> threads;
-  std::vector<Warp> warps;
-  std::vector<Block*> cluster;
-  u32 cluster_arrivals = 0;
-  int peer = -1;  // that it last sent data to, and after which barrier
-  u32 peer_since = 0;
-  bool signalled = false;  // one thread's signal to the next grid counts for its block
-  std::map<const void*, std::vector<char>> shared;
-  std::map<u32*, Pending> pending;
-};
-struct Stream {
-  int rank;
-  std::deque<Launch> queue;
-  std::list<Block> resident;
-  u32 next_block = 0, launches = 0;
-  bool stalled = false;
-};
-
-struct Machine {
-  std::mt19937_64 random;
-  u32 residency;
-  std::vector<Region> regions;
-  std::map<int, Stream> streams;
-  std::unordered_map<const u32*, Origin> origins;
-  std::string error;
-  u64 clock = 1, progress = 0;
-  bool clock_runs;
-  bool chance(u32 one_in) { return random() % one_in == 0; }
-} *machine;
-
 std::vector<char*> spare_stacks;
-jmp_buf scheduler;
-Block* block;
-Thread* thread;
-
-const Launch& launch() { return block->stream->queue.front(); }
-
-void yield() {
-  if (!_setjmp(thread->context)) _longjmp(scheduler, 1);
-}
-
-[[noreturn]] void fail(const std::string& what) {
-  machine->error = what + " in launch " + std::to_string(launch().number) + " of rank " +
-                   std::to_string(block->stream->rank) + ", block " + std::to_string(block->index);
-  _longjmp(scheduler, 1);
-}
 
 void meet(Barrier& barrier, u32 members) {
   if (++barrier.arrived == members) {
@@ -107,40 +23,6 @@ void meet(Barrier& barrier, u32 members) {
   }
   thread->gate = &barrier.passed, thread->gate_value = barrier.passed;
   yield();
-}
-
-const Region& region_of(const void* at, u64 bytes, u64 alignment) {
-  const u64 address = reinterpret_cast<u64>(at);
-  if (!thread->waited) fail("an access before the wait for the prior grid");
-  if (address % alignment) fail("a misaligned access");
-  const Region* found = nullptr;
-  for (const Region& region : machine->regions) {
-    const bool inside = address >= region.begin && address + bytes <= region.begin + region.bytes;
-    if (inside && (!found || region.kind > found->kind)) found = &region;
-  }
-  if (!found) fail("an access outside every buffer");
-  return *found;
-}
-
-const Region& shared_region_of(const u32* at, int count) {
-  const Region& region = region_of(at, 4 * count, 4 * count);
-  if (region.kind == kMulticast) fail("an ordinary access to a multicast address");
-  if (region.kind < kWindow) fail("a system-scope access outside the windows");
-  return region;
-}
-
-template <class Picks>
-void land(Block& from, Picks picks) {
-  for (auto it = from.pending.begin(); it != from.pending.end();) {
-    if (!picks(it->second)) {
-      ++it;
-      continue;
-    }
-    std::memcpy(it->first, &it->second.value, it->second.bytes);
-    machine->origins[it->first] = {it->second.trips, it->second.launch};
-    ++machine->progress;
-    it = from.pending.erase(it);
-  }
 }
 
 void thread_main() {
@@ -288,91 +170,6 @@ u32* in_cluster(u32* at, u32 other) {
     if (offset < bytes.size()) return reinterpret_cast<u32*>(target.shared.at(tag).data() + offset);
   }
   fail("an access outside shared memory");
-}
-
-void check(const void* at, u64 bytes, u64 alignment, bool writes) {
-  const Region& region = region_of(at, bytes, alignment);
-  if (region.kind > kOutput) fail("a plain access to a window");
-  if (writes && region.kind == kInput) fail("a store to an input");
-  if (writes && block->signalled) fail("a store after the signal to the next grid");
-  if (region.rank < 0 || region.rank == block->stream->rank) return;
-  launch().counts->sent_bytes += bytes;
-  for (const auto& [id, owner] : machine->streams) {
-    const bool runs = owner.rank == region.rank && owner.next_block > 0;
-    if (runs && owner.queue.front().number == launch().number) return;
-  }
-  fail("an access to a peer's tensor outside that peer's launch");
-}
-
-void load(const u32* at, u32* words, int count) {
-  const bool remote = shared_region_of(at, count).rank != block->stream->rank;
-  if (remote) launch().counts->sent_bytes += 4 * count;
-  yield();
-  for (int i = 0; i < count; ++i) {
-    const auto own = block->pending.find(const_cast<u32*>(at + i));
-    words[i] = own == block->pending.end() ? at[i] : own->second.value;
-  }
-  const auto origin = machine->origins.find(at);
-  if (count > 1 && origin != machine->origins.end() && origin->second.launch == launch().number) {
-    thread->trips = std::max(thread->trips, origin->second.trips);
-    launch().counts->trips = std::max<u64>(launch().counts->trips, thread->trips);
-  }
-}
-
-void store(u32* at, const u32* words, int count, Order order) {
-  const Region& region = shared_region_of(at, count);
-  const bool remote = region.kind == kWindow && region.rank != block->stream->rank;
-  if (remote) launch().counts->sent_bytes += 4 * count;
-  if (remote && count > 1) {
-    const bool changes = block->peer >= 0 && block->peer != region.rank;
-    launch().counts->peer_changes += changes && block->peer_since == block->passed;
-    block->peer = region.rank, block->peer_since = block->passed;
-  }
-  if (order == kRelease) {  // releases this thread's stores, and all from before the barrier
-    land(*block, [](const Pending& p) {
-      return p.thread == thread_index() || p.barrier < block->passed;
-    });
-  }
-  for (int i = 0; i < count; ++i) {  // a second store to a word replaces the first, in order
-    const u32 trips = remote ? thread->trips + 1 : 0;
-    block->pending[at + i] = {words[i], thread_index(), block->passed, trips, launch().number};
-  }
-  ++machine->progress;
-}
-
-u64 load(const u64* at) {
-  u32* words = reinterpret_cast<u32*>(const_cast<u64*>(at));
-  if (shared_region_of(words, 2).rank != block->stream->rank) launch().counts->sent_bytes += 8;
-  yield();
-  const auto own = block->pending.find(words);
-  return own == block->pending.end() ? *at : own->second.value;
-}
-
-void store(u64* at, u64 value) {
-  u32* words = reinterpret_cast<u32*>(at);
-  const bool remote = shared_region_of(words, 2).rank != block->stream->rank;
-  if (remote) launch().counts->sent_bytes += 8;
-  block->pending[words] = {value, thread_index(), block->passed, remote, launch().number, 8};
-  ++machine->progress;
-}
-
-u32 atomic_or(u32* at, u32 bits) {
-  const auto is_state = [](const Region& region) { return region.kind == kState; };
-  const bool are_on_host = std::any_of(machine->regions.begin(), machine->regions.end(), is_state);
-  if (are_on_host != is_state(shared_region_of(at, 1))) fail("an atomic on host memory");
-  const u32 old = *at;
-  return *at |= bits, old;
-}
-
-int copies_of(const void* at, u32** copies) {
-  const Region& multicast = region_of(at, 4, 4);
-  if (multicast.kind != kMulticast) fail("a multicast instruction on an ordinary address");
-  int count = 0;
-  for (const Region& region : machine->regions) {
-    const u64 address = region.begin + reinterpret_cast<u64>(at) - multicast.begin;
-    if (region.kind == kWindow) copies[count++] = reinterpret_cast<u32*>(address);
-  }
-  return count;
 }
 
 extern "C" {
