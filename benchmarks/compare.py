@@ -59,7 +59,7 @@ _prepared: dict[str, Any] = {}
 
 
 def shared_gpu_env(ranks: int) -> dict[str, str]:
-    """What the peers need to run with ranks that share a GPU."""
+    """What the rivals need to run with ranks that share a GPU."""
     if torch.cuda.device_count() >= ranks:
         return {}
     env = {"TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES": "1", "NCCL_MULTI_RANK_GPU_ENABLE": "1"}
@@ -154,7 +154,7 @@ def measure(cell: Cell) -> dict[str, Any]:
     except NotImplementedError as error:  # torch's symmetric memory has no fp16
         return {"us": None, "note": f"unsupported: {error}"}
     got, expected = (main_result(x).double() for x in (first, _prepared["expected"]))
-    # Some peers round after every addition, so all get one tolerance; commkit's tests are exact.
+    # Some rivals round after every addition, so all get one tolerance; commkit's tests are exact.
     wrong = torch.tensor(float(not (got - expected).norm() <= 0.02 * expected.norm()))
     dist.all_reduce(wrong)
     if wrong:
@@ -245,7 +245,7 @@ def main() -> None:
     if not torch.cuda.device_count():
         parser.error("this benchmark needs a GPU; `commkit bench` runs without one")
     if max(args.tokens) > 2048 or max(args.hidden) > 8192:
-        parser.error("the peers' buffers hold 2048 tokens of 8192")
+        parser.error("the rivals' buffers hold 2048 tokens of 8192")
 
     rows: list[dict[str, Any]] = []
     hung: set[object] = set()

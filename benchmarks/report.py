@@ -13,7 +13,7 @@ from typing import Any
 
 Row = dict[str, Any]
 Cell = dict[str, Row]  # by library
-PEERS = ("sglang", "flashinfer", "torch", "nccl", "sglang push", "nccl window")
+RIVALS = ("sglang", "flashinfer", "torch", "nccl", "sglang push", "nccl window")
 
 
 def by_cell(rows: list[Row]) -> dict[tuple[str, int, str], dict[tuple[int, int], Cell]]:
@@ -28,22 +28,18 @@ def time_of(cell: Cell, library: str) -> float | None:
     return cell.get(library, {}).get("us")
 
 
-def is_on_registered_memory(peer: Row) -> bool:
-    return peer["library"] == "nccl window" or peer["op"].startswith("moe_round_trip")
+def is_on_registered_memory(rival: Row) -> bool:
+    return rival["library"] == "nccl window" or rival["op"].startswith("moe_round_trip")
 
 
 def speed_up(cell: Cell, library: str = "commkit") -> float | None:
-    """The least over the peers that ran. One on memory of its own meets tensors from `empty`."""
-    ratios = [
-        us / ours
-        for peer in PEERS
-        if (us := time_of(cell, peer))
-        and (
-            ours := time_of(
-                cell, "commkit.empty" if is_on_registered_memory(cell[peer]) else library
-            )
-        )
-    ]
+    """The least over the rivals that ran. One on memory of its own meets tensors from `empty`."""
+    ratios = []
+    for rival in cell.keys() & RIVALS:
+        met_by = "commkit.empty" if is_on_registered_memory(cell[rival]) else library
+        theirs, ours = time_of(cell, rival), time_of(cell, met_by)
+        if theirs and ours:
+            ratios.append(theirs / ours)
     return min(ratios) if ratios and time_of(cell, library) else None
 
 
@@ -66,7 +62,7 @@ def triton_over_ipc(cell: Cell) -> float | None:
 
 
 RATIOS: dict[str, Callable[[Cell], float | None]] = {
-    "Speed-up over the fastest peer": speed_up,
+    "Speed-up over the fastest rival": speed_up,
     "The same with an early signal": lambda cell: speed_up(cell, "commkit, early"),
     "Speed-up over commkit's plain ops": over_composition,
     "The automatic choice over commkit's best": cost_of_choosing,
@@ -114,7 +110,7 @@ def plot(rows: list[Row], path: Path) -> None:
     grid = figure.subplots(len(tables), len(sizes), sharey=True, sharex=True, squeeze=False)
     for axes_row, ((op, _, _), cells) in zip(grid, tables, strict=True):
         for axes, size in zip(axes_row, sizes, strict=True):
-            for color, name in enumerate(("commkit", *PEERS, "commkit.empty")):
+            for color, name in enumerate(("commkit", *RIVALS, "commkit.empty")):
                 times = {t: c[name]["us"] for (w, t), c in cells.items() if w == size and name in c}
                 if points := {tokens: us for tokens, us in times.items() if us}:
                     axes.loglog(

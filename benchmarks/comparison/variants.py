@@ -59,22 +59,51 @@ def _through_host(library: str, cell: Cell) -> list[Variant]:
     return [Variant("default"), *fixed]
 
 
+def _of_commkit(library: str, op: str) -> list[Variant]:
+    if library == "commkit, named":
+        return [] if op in (*ROUND_TRIPS, *DECODING) else _by_name(op)
+    plain_trips = "moe_round_trip", "moe_round_trip_skewed"
+    ops = {
+        "commkit": (op,),
+        "commkit, early": EARLY,
+        "commkit.empty": (*DIRECT, *plain_trips),
+        "commkit gather + scatter": plain_trips,
+        "commkit gather + torch": (
+            "moe_round_trip_by_expert",
+            "merge_attention",
+            "sharded_argmax",
+            "sharded_topk",
+        ),
+    }
+    return [Variant("auto", True)] if op in ops[library] else []
+
+
+def _by_name(op: str) -> list[Variant]:
+    ops = {
+        "ipc:one_shot": (op,),
+        "ipc:two_shot": ("all_reduce", *NORMS),
+        "ipc:staged": ("all_reduce", *NORMS, "all_to_all_single"),
+        "triton_rsag": ("all_gather", *DIRECT),
+    }
+    return [Variant(name, True) for name, served in ops.items() if op in served]
+
+
 def variants(library: str, cell: Cell) -> list[Variant]:
     if cell.through_host:
         return _through_host(library, cell)
+    return (
+        _of_commkit(library, cell.op) if library.startswith("commkit") else _of_rival(library, cell)
+    )
+
+
+def _of_rival(library: str, cell: Cell) -> list[Variant]:
     op, norms = cell.op, ("all_reduce", "all_reduce_rmsnorm")
-    if library == "commkit" or (library == "commkit, early" and op in EARLY):
-        return [Variant("auto", True)]
-    if op == "moe_round_trip_by_expert":
-        return [Variant("auto", True)] * (library == "commkit gather + torch")
-    if op in ROUND_TRIPS:
-        if library == "flashinfer":
-            return _all(("fence", "fence in_place", "sentinel", "sentinel in_place"))
-        return [Variant("auto", True)] * (library in ("commkit.empty", "commkit gather + scatter"))
-    if op == "merge_attention_scattered":
-        return _all(("push",), (1.0, 0.75)) * (library == "sglang")
-    if op in DECODING:
-        return [Variant("auto", True)] * (library == "commkit gather + torch")
+    if library == "flashinfer" and op in ("moe_round_trip", "moe_round_trip_skewed"):
+        return _all(("fence", "fence in_place", "sentinel", "sentinel in_place"))
+    if library == "sglang" and op == "merge_attention_scattered":
+        return _all(("push",), (1.0, 0.75))
+    if op in (*ROUND_TRIPS, *DECODING):
+        return []
     if library == "sglang push" and op in NORMS and op != "moe_rmsnorm":
         # A row is spread over a cluster in whole warps, of at most 1,024 threads a block.
         clusters = [n for n in range(1, 9) if not cell.hidden % (256 * n)]
@@ -83,16 +112,9 @@ def variants(library: str, cell: Cell) -> list[Variant]:
         return _all(tuple(f"{shot} cluster {size}" for shot in shots for size in sizes))
     if library == "nccl window" and op in DIRECT:
         return [Variant("default")]
-    if library == "commkit, named":
-        names = ["ipc:one_shot"]
-        names += ["ipc:two_shot"] * (op in ("all_reduce", *NORMS))
-        names += ["ipc:staged"] * (op in ("all_reduce", *NORMS, "all_to_all_single"))
-        names += ["triton_rsag"] * (op in ("all_reduce", "all_gather") or op.startswith("token_"))
-        return [Variant(name, True) for name in names]
-    if library == "commkit.empty" and op in DIRECT:
-        return [Variant("auto", True)]
     if library == "flashinfer" and op in (*norms, "moe_rmsnorm"):
-        return _all(("one_shot", "two_shot")[: 1 + (cell.tokens > cell.ranks and op in norms)])
+        has_two_shot = cell.tokens > cell.ranks and op in norms
+        return _all(("one_shot", "two_shot") if has_two_shot else ("one_shot",))
     if library == "sglang" and op in norms:
         pull = ("1shot_pull", "2shot_pull") if op == "all_reduce" else ()
         return _all(("1shot_push", "2shot_push", *pull), (1.0, 0.75))

@@ -14,45 +14,45 @@ Zeros = Callable[[int], Tensor]  # so many elements, of the call's dtype
 Baseline = Callable[[], object]
 
 
-def _all_reduce(call: Call, zeros: Zeros, peers: ProcessGroup | None) -> Baseline:
-    return partial(dist.all_reduce, zeros(call.numel), group=peers)
+def _all_reduce(call: Call, zeros: Zeros, group: ProcessGroup | None) -> Baseline:
+    return partial(dist.all_reduce, zeros(call.numel), group=group)
 
 
-def _sums_of_squares(call: Call, zeros: Zeros, peers: ProcessGroup | None) -> Baseline:
-    return _all_reduce(call._replace(columns=2), zeros, peers)
+def _sums_of_squares(call: Call, zeros: Zeros, group: ProcessGroup | None) -> Baseline:
+    return _all_reduce(call._replace(columns=2), zeros, group)
 
 
-def _all_gather(call: Call, zeros: Zeros, peers: ProcessGroup | None) -> Baseline:
+def _all_gather(call: Call, zeros: Zeros, group: ProcessGroup | None) -> Baseline:
     """Also what a program would start from that lacked an op for experts or for decoding."""
     size = ceil_div(call.numel, len(call.counts) or 1)
-    return partial(dist.all_gather, [zeros(size) for _ in range(call.ranks)], zeros(size), peers)
+    return partial(dist.all_gather, [zeros(size) for _ in range(call.ranks)], zeros(size), group)
 
 
-def _logits(call: Call, zeros: Zeros, peers: ProcessGroup | None) -> Baseline:
-    return _all_gather(call._replace(columns=call.own.vocab_width), zeros, peers)
+def _logits(call: Call, zeros: Zeros, group: ProcessGroup | None) -> Baseline:
+    return _all_gather(call._replace(columns=call.own.vocab_width), zeros, group)
 
 
-def _reduce_scatter(call: Call, zeros: Zeros, peers: ProcessGroup | None) -> Baseline:
+def _reduce_scatter(call: Call, zeros: Zeros, group: ProcessGroup | None) -> Baseline:
     size = ceil_div(call.numel, call.ranks)
     parts = [zeros(size) for _ in range(call.ranks)]
-    return partial(dist.reduce_scatter, zeros(size), parts, group=peers)
+    return partial(dist.reduce_scatter, zeros(size), parts, group=group)
 
 
-def _all_to_all(call: Call, zeros: Zeros, peers: ProcessGroup | None) -> Baseline:
+def _all_to_all(call: Call, zeros: Zeros, group: ProcessGroup | None) -> Baseline:
     size = round_up(call.numel, call.ranks)
-    return partial(dist.all_to_all_single, zeros(size), zeros(size), group=peers)
+    return partial(dist.all_to_all_single, zeros(size), zeros(size), group=group)
 
 
-def _broadcast(call: Call, zeros: Zeros, peers: ProcessGroup | None) -> Baseline:
-    return partial(dist.broadcast, zeros(call.numel), call.shared.root, peers)
+def _broadcast(call: Call, zeros: Zeros, group: ProcessGroup | None) -> Baseline:
+    return partial(dist.broadcast, zeros(call.numel), call.shared.root, group)
 
 
-def _pair(call: Call, zeros: Zeros, peers: ProcessGroup | None) -> Baseline:
+def _pair(call: Call, zeros: Zeros, group: ProcessGroup | None) -> Baseline:
     whole, rank = zeros(call.numel), dist.get_rank()
     if rank % 2:
-        return partial(dist.recv, whole, rank - 1, peers)
+        return partial(dist.recv, whole, rank - 1, group)
     if rank + 1 < dist.get_world_size():
-        return partial(dist.send, whole, rank + 1, peers)
+        return partial(dist.send, whole, rank + 1, group)
     return lambda: None
 
 

@@ -25,7 +25,7 @@ _PATIENCE_SECONDS = 30.0  # with another builder; the slowest kernel takes about
 
 
 def arch_of(capability: int) -> str:
-    return f"sm_{capability}{'a' * (capability in _WITH_FP4)}"
+    return f"sm_{capability}a" if capability in _WITH_FP4 else f"sm_{capability}"
 
 
 def _nvrtc(function: str, *args: object) -> Any:

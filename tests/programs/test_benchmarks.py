@@ -1,4 +1,4 @@
-"""commkit's side of the comparison, on the CPU. The peers need a GPU."""
+"""commkit's side of the comparison, on the CPU. The rivals need a GPU."""
 
 import json
 import statistics
@@ -46,7 +46,7 @@ def test_every_op_gives_what_the_comparison_expects(cpu, op):
     assert "commkit" in cpu(2).run(check_all, op)[0]
 
 
-def test_a_peer_on_its_own_memory_meets_tensors_from_empty():
+def test_a_rival_on_its_own_memory_meets_tensors_from_empty():
     times = {"commkit": 10, "commkit.empty": 4, "nccl": 30, "nccl window": 8}
     cell = {name: {"op": "all_reduce", "library": name, "us": us} for name, us in times.items()}
     assert report.speed_up(cell) == 2

@@ -29,7 +29,7 @@ def _limits(ranks: int) -> Limits:
 
 
 def _adopt(group: ProcessGroup, device: torch.device) -> Adopted | None:
-    """None where commkit has no route of its own even for one token."""
+    """None where commkit has no route of its own, for one token or for a full step."""
     config.log.parent = _logger  # warnings of a stall belong in the engine's log
     if envs.VLLM_BATCH_INVARIANT:
         config.DEFAULTS["COMMKIT_DETERMINISTIC"] = "1"
