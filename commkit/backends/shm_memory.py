@@ -110,18 +110,12 @@ class SharedMemory(Resource):
             self._undo = undo.pop_all()
         self._running: Origin | None = None
         group.watchdog.watch(self._notice_stall)
-        self._barrier: Callable[..., None] | None = None
 
     def barrier(self) -> None:
         """A gather of nothing."""
-        if self._barrier is None:
-            ranks = self._group.size
-            call = Call("token_all_gather", torch.uint8, ranks, 0, 0, origin=_BARRIER)
-            self._barrier = self.bind(call, Kind.ALL_GATHER, [0] * ranks)
-        self._barrier(0, 0)
-
-    def set_timeout(self, seconds: float) -> None:
-        self._barrier = None  # its plan holds the old one
+        ranks = self._group.size
+        call = Call("token_all_gather", torch.uint8, ranks, 0, 0, origin=_BARRIER)
+        self.bind(call, Kind.ALL_GATHER, [0] * ranks)(0, 0)
 
     def bind(self, call: Call, kind: Kind, sizes: Sequence[int]) -> Callable[..., None]:
         """Returns what takes the words of csrc/shm/module.cpp's `run`."""

@@ -1,5 +1,6 @@
 """The shared-memory provider: its edges, its faults, and its core under the sanitizers."""
 
+import gc
 import os
 import resource
 import signal
@@ -134,6 +135,28 @@ def test_other_reductions_of_64_mb_need_a_fixed_workspace():
     with Ranks(2, device="cpu") as fresh:
         for grown, extremes in fresh.run(growth_in_place):
             assert grown < 40 and extremes == [(2, 2)] * 2
+
+
+def mappings_left_by_barriers():
+    def count():
+        return Path("/proc/self/maps").read_text().count("memfd:commkit")
+
+    commkit.shutdown()
+    gc.collect()
+    before = count()
+    gc.disable()  # the memory must go with the group, and not with a later collection
+    try:
+        with configured():
+            for _ in range(3):
+                commkit.barrier()
+            during = count()
+        return during - before, count() - before
+    finally:
+        gc.enable()
+
+
+def test_barriers_meet_in_shared_memory_and_leave_none(cpu):
+    assert cpu(2).run(mappings_left_by_barriers) == [(1, 0)] * 2
 
 
 def without_rank_1(folder):
