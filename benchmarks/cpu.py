@@ -60,9 +60,10 @@ def in_turns(calls: dict[str, Callable[[], object]]) -> dict[str, float]:
 
 
 def measure(tokens: int, dtype: torch.dtype, op: str, names: list[str]) -> dict[str, float]:
-    by_rank = torch.arange(HIDDEN) % 3 + torch.arange(WORLD.size)[:, None] % 2
-    x = by_rank[WORLD.rank].to(dtype).repeat(tokens, 1)
-    expected = _OVER_RANKS[op](by_rank, 0).to(dtype)
+    pattern, rows = torch.arange(5 * HIDDEN).view(5, HIDDEN) % 5, torch.arange(tokens) % 5
+    by_rank = pattern + torch.arange(WORLD.size)[:, None, None]
+    x = by_rank[WORLD.rank].to(dtype)[rows]
+    expected = _OVER_RANKS[op](by_rank, 0).to(dtype)[rows]
     calls = {name: call for name, call in contenders(x, op).items() if name in (*names, "copy")}
     for name in sorted(calls.keys() - {"copy"}):
         calls["copy"]()  # over the last library's result

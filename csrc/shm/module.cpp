@@ -1,6 +1,8 @@
 // commkit._shm: the collectives as one function on Python's stable ABI, which releases the GIL.
 #include <Python.h>
 
+#include <array>
+
 #include "experts.h"
 #include "reductions.h"
 
@@ -31,14 +33,8 @@ struct Operands {
 };
 
 constexpr Py_ssize_t kMostWords = sizeof(Dispatch) / sizeof(u64);
-static_assert(sizeof(Operands) <= sizeof(Dispatch));
-
-template <class T>
-T read_as(const u64* words) {
-  T fields;
-  std::memcpy(&fields, words, sizeof fields);
-  return fields;
-}
+using Words = std::array<u64, kMostWords>;
+static_assert(sizeof(Operands) <= sizeof(Words));
 
 bool is_interrupted() {
   const PyGILState_STATE state = PyGILState_Ensure();
@@ -47,12 +43,12 @@ bool is_interrupted() {
   return raised;
 }
 
-Status perform(const Plan& plan, const u64* words) {
+Status perform(const Plan& plan, const Words& words) {
   Exchange all(plan.team, plan.call, is_interrupted);
   if (all.status != kDone) return all.status;
   const Arithmetic math = arithmetic_for(plan.format, plan.reduction);
   const u64* sizes = reinterpret_cast<const u64*>(&plan + 1);
-  const Operands given = read_as<Operands>(words);
+  const Operands given = bits_as<Operands>(words);
   const char* x = given.x;
   char* out = given.out;
   switch (plan.kind) {
@@ -61,7 +57,7 @@ Status perform(const Plan& plan, const u64* words) {
     case kReduceScatter: reduce_scatter(all, math, x, out, {sizes, all.size}); break;
     case kAllGather: all_gather(all, x, out, {sizes, all.size}); break;
     case kAllToAll: all_to_all(all, x, out, {sizes, all.size}, {sizes + all.size, all.size}); break;
-    case kDispatch: dispatch(all, read_as<Dispatch>(words)); break;
+    case kDispatch: dispatch(all, bits_as<Dispatch>(words)); break;
     case kCombine: combine(all, math, x, out, sizes[0], given.routes); break;
   }
   return all.status;
@@ -73,7 +69,7 @@ PyObject* run(PyObject*, PyObject* const* args, Py_ssize_t count) {
     return PyErr_Format(PyExc_TypeError, "run takes a plan and up to %zd words", kMostWords);
   }
   const char* plan = PyBytes_AsString(args[0]);
-  u64 words[kMostWords] = {};
+  Words words = {};
   for (Py_ssize_t i = 1; i < count; ++i) {
     words[i - 1] = PyFloat_Check(args[i]) ? bits_as<u64>(PyFloat_AsDouble(args[i]))
                                           : PyLong_AsUnsignedLongLong(args[i]);

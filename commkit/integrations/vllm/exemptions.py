@@ -2,6 +2,8 @@
 
 from typing import TYPE_CHECKING
 
+from commkit.backends.windowed import MAX_RANKS_ON_HOST
+
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
 
@@ -9,7 +11,6 @@ if TYPE_CHECKING:
 _ON_VLLMS_ALL_REDUCE = "DeepseekV41", "MuseSpark", "Inkling"
 # It leaves its sums to the next norm only where `fuse_allreduce_rms` is on.
 _ON_VLLMS_FUSION = ("MistralLarge4",)
-_MOST_GPUS_ON_A_HOST = 8
 _has_been_elastic = False
 
 
@@ -27,7 +28,7 @@ def has_been_elastic(config: "VllmConfig | None") -> bool:
 def needs_vllms_fusion(config: "VllmConfig") -> bool:
     """Across hosts it is not known yet whether commkit will have a kernel."""
     parallel = config.parallel_config
-    spans_hosts = parallel.nnodes > 1 or parallel.tensor_parallel_size > _MOST_GPUS_ON_A_HOST
+    spans_hosts = parallel.nnodes > 1 or parallel.tensor_parallel_size > MAX_RANKS_ON_HOST
     return (
         spans_hosts
         or parallel.enable_elastic_ep
