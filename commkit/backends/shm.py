@@ -9,7 +9,7 @@ from torch import Tensor
 from commkit.backends import shm_experts
 from commkit.backends.built_in import BuiltIn
 from commkit.backends.self_test import check_known_answer, known_call
-from commkit.backends.shm_memory import MAX_RANKS, Kind, SharedMemory, core_reduces, why_no_core
+from commkit.backends.shm_memory import MAX_RANKS, Kind, SharedMemory, core_arithmetic, why_no_core
 from commkit.core.call import FLOATS, NO_QUANTISER, NO_SOURCE, Call, Runner
 from commkit.core.numerics import reduce_in_order
 from commkit.core.op import traffic_of
@@ -53,7 +53,7 @@ def _reduce_in_pieces(memory: SharedMemory, call: Call, rank: int, sizes: Sequen
 
 
 def _all_reduce(memory: SharedMemory, call: Call, rank: int) -> Runner:
-    if core_reduces(call):
+    if core_arithmetic(call):
         return _plain(memory, call, Kind.ALL_REDUCE, [call.numel])
     if call.nbytes <= _GATHER_WHOLE_BYTES:
         gather_all = _plain(memory, call, Kind.ALL_GATHER, [call.numel] * call.ranks)
@@ -78,7 +78,7 @@ def _all_reduce(memory: SharedMemory, call: Call, rank: int) -> Runner:
 
 def _reduce_scatter(memory: SharedMemory, call: Call, rank: int) -> Runner:
     sizes = call.sizes()
-    if core_reduces(call):
+    if core_arithmetic(call):
         return _plain(memory, call, Kind.REDUCE_SCATTER, sizes)
     return _reduce_in_pieces(memory, call, rank, sizes)
 

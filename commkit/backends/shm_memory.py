@@ -70,9 +70,14 @@ def why_no_core() -> str | None:
     return None
 
 
-def core_reduces(call: Call) -> bool:
-    """Whether csrc/shm has the arithmetic of the call's dtype and reduction."""
-    return call.dtype in _FORMATS and (call.dtype.is_floating_point or call.reduce_op != "AVG")
+def core_arithmetic(call: Call) -> tuple[int, int] | None:
+    """The numbers of the call's format and reduction, if csrc/shm has that arithmetic."""
+    dtype, reduction = call.dtype, call.reduce_op
+    if dtype == torch.bool:  # as bytes of 0 and 1, on which only a sum differs
+        dtype, reduction = torch.uint8, "BOR" if reduction == "SUM" else reduction
+    if dtype not in _FORMATS or (reduction == "AVG" and not dtype.is_floating_point):
+        return None
+    return _FORMATS.index(dtype), _REDUCTIONS.index(reduction)
 
 
 class SharedMemory(Resource):
@@ -123,9 +128,7 @@ class SharedMemory(Resource):
         window = ctypes.addressof(controls)
         team = window, SLOT_BYTES, group.rank, group.size, self._descriptor, _SPIN_NS
         words = *team, int(group.config.timeout * 1e9), origin.digest, kind
-        arithmetic = 0, 0  # which an op that only moves bytes does not use
-        if core_reduces(call):
-            arithmetic = _FORMATS.index(call.dtype), _REDUCTIONS.index(call.reduce_op)
+        arithmetic = core_arithmetic(call) or (0, 0)  # a kind that only moves bytes uses none
         plan = struct.pack(f"{11 + len(sizes)}Q", *words, *arithmetic, *sizes)
 
         def run(*operands: float) -> None:

@@ -78,8 +78,17 @@ def every_reduction():
             compare(f"{name} of {dtype}", got, commkit.reference.all_reduce(inputs.unbind(), op))
 
 
+def every_reduction_of_bools():
+    inputs = torch.rand((size(), 200_001), generator=torch.Generator().manual_seed(0)) < 0.5
+    for name in ("SUM", "PRODUCT", "MIN", "MAX", "BAND", "BOR", "BXOR"):
+        op = getattr(dist.ReduceOp, name)
+        got = commkit.all_reduce(inputs[rank()], backend="shm", op=op)
+        require_same_bits(name, got, commkit.reference.all_reduce(inputs.unbind(), op))
+
+
 def test_every_reduction_of_the_core_equals_the_reference(cpu):
     cpu(3).run(every_reduction)
+    cpu(3).run(every_reduction_of_bools)
 
 
 def many_tokens_and_long_rows():
