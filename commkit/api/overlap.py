@@ -2,19 +2,19 @@
 
 import copy
 import inspect
-from collections.abc import Callable, Iterator
-from dataclasses import is_dataclass, replace
+from collections.abc import Callable
+from dataclasses import replace
 from functools import cache, partial
 from typing import Any, Generic, ParamSpec, TypeVar
 
 import torch
-from torch import Tensor
 
 from commkit.backends.base import CommBackend
 from commkit.core.catalog import CATALOG, FUNCTIONS
 from commkit.core.experts import Dispatched
 from commkit.core.op import DryRun
 from commkit.core.streams import current_stream
+from commkit.core.tensors import tensors_in
 from commkit.fusions.params import FusionParams
 from commkit.group.membership import Membership, identify, queue_of
 from commkit.group.queue import Queued
@@ -22,6 +22,7 @@ from commkit.selection.registry import parse_backend
 
 P = ParamSpec("P")
 T = TypeVar("T")
+_CPU = torch.device("cpu")
 
 
 class Pending(Generic[T]):
@@ -43,7 +44,7 @@ class Pending(Generic[T]):
             if queued.ended is not None:
                 stream = current_stream(queued.device)
                 stream.wait_event(queued.ended)
-                for x in _tensors_in(self._result):  # they were allocated for the side stream
+                for x in tensors_in(self._result):  # they were allocated for the side stream
                     x.record_stream(stream)
         return self._result[0]
 
@@ -63,20 +64,20 @@ def start(op: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Pending[T
     if torch.compiler.is_compiling():
         return Pending([op(*args, **kwargs)], None)
     function = _function_of(op)
-    given: dict[str, Any] = (
-        dict(zip(_parameters(function, op is function), args, strict=False)) | kwargs
-    )
+    names = _parameters(function, op is function)
+    given: dict[str, Any] = dict(zip(names, args, strict=False), **kwargs)
     dispatched = given.get("dispatched")
     member = identify(
         dispatched._group if isinstance(dispatched, Dispatched) else given.get("group")
     )
-    tensors = list(_tensors_in([*args, *kwargs.values()]))
-    device = next((x.device for x in tensors if x.is_cuda), torch.device("cpu"))
+    tensors = tensors_in(given.values())
+    device = next((x.device for x in tensors if x.is_cuda), _CPU)
     on_pairs = CATALOG[function.__name__].on_pairs
     queue = queue_of(member)
-    call = partial(op, *map(_snapshot, args), **{name: _snapshot(x) for name, x in kwargs.items()})
-    if on_pairs or device.type == "cpu" or queue.has_pending:  # it will run on another thread
+    call = partial(op, *args, **kwargs)
+    if on_pairs or device is _CPU or queue.has_pending:  # it will run on another thread
         _check(op, function, args, kwargs, member)
+        call = partial(op, *map(_snapshot, args), **{n: _snapshot(x) for n, x in kwargs.items()})
     if on_pairs:
         own = member.place.rank
         pair = (own, given["dst"]) if "dst" in given else (given["src"], own)
@@ -122,13 +123,3 @@ def _check(
 def _snapshot(value: Any) -> Any:
     """The caller may reuse a list or a FusionParams at once."""
     return copy.copy(value) if isinstance(value, (list, FusionParams)) else value
-
-
-def _tensors_in(value: object) -> Iterator[Tensor]:
-    if isinstance(value, Tensor):
-        yield value
-    elif isinstance(value, (list, tuple)):
-        for each in value:
-            yield from _tensors_in(each)
-    elif is_dataclass(value):
-        yield from _tensors_in(list(vars(value).values()))

@@ -2,7 +2,8 @@
 
 import operator
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from dataclasses import is_dataclass
 from functools import cache
 from types import SimpleNamespace
 
@@ -15,6 +16,19 @@ from commkit.core.call import PACKET_BYTES
 from commkit.core.shapes import Shape
 
 Allocator = Callable[[Shape, Shape, torch.dtype], Tensor]  # from a shape, strides and a dtype
+
+
+def tensors_in(values: Iterable[object]) -> list[Tensor]:
+    """Also those in lists, tuples and dataclasses."""
+    found = []
+    for value in values:
+        if isinstance(value, (list, tuple)):
+            found += tensors_in(value)
+        elif isinstance(value, Tensor):
+            found.append(value)
+        elif is_dataclass(value):
+            found += tensors_in(vars(value).values())
+    return found
 
 
 def is_dense(x: Tensor) -> bool:

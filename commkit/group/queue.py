@@ -15,24 +15,27 @@ import torch
 from torch import Tensor
 
 from commkit.core import torch_private
-from commkit.core.streams import current_stream, switched_to
+from commkit.core.streams import SwitchedTo, current_stream
 from commkit.errors import CommError
 from commkit.group.resource import Owner
 
 Callback = Callable[[], object]
+_ALREADY = threading.Event()
+_ALREADY.set()
 
 
 class Queued:
     """A call that runs beside its caller. It is over once it has run, or on a GPU been launched."""
 
-    def __init__(self, queue: "CallQueue", device: torch.device) -> None:
+    def __init__(self, queue: "CallQueue", device: torch.device, is_over: bool) -> None:
+        """A call that its caller runs is over before anyone can see it, and needs no signal."""
         self.queue, self.device = queue, device
         self.error: Exception | None = None
         self.ended: torch.cuda.Event | None = None  # follows it on the GPU
-        self.is_over = False
+        self.is_over = is_over
         self._callbacks: list[Callback] = []
         self._lock = threading.Lock()
-        self._called_back = threading.Event()
+        self._called_back = _ALREADY if is_over else threading.Event()
 
     def when_over(self, callback: Callback) -> None:
         """Calls that `callback` makes come before any that was queued after this one."""
@@ -44,7 +47,9 @@ class Queued:
 
     def wait(self, seconds: float | None = None) -> bool:
         """Whether it is over, and has called back, within the time."""
-        return (self.is_over and self.queue.is_own_thread()) or self._called_back.wait(seconds)
+        if self._called_back.is_set() or (self.is_over and self.queue.is_own_thread()):
+            return True
+        return self._called_back.wait(seconds)
 
     def has_ended(self) -> bool:
         """On the GPU too. It never blocks."""
@@ -113,18 +118,17 @@ class CallQueue:
         if self.failure:
             raise self.failure.with_traceback(None)
         self.is_used = True
-        queued = Queued(self, device)
-        runs_here = self.is_own_thread()  # a callback's calls take the place of the callback
-        if device.type == "cuda":
+        is_on_gpu = device.type == "cuda"
+        if is_on_gpu and torch_private.is_capturing():
+            self.drain()
+            runs_here = True
+        else:  # a callback's calls take the place of the callback
+            runs_here = (is_on_gpu and not (may_block or self._pending)) or self.is_own_thread()
+        queued = Queued(self, device, is_over=runs_here)
+        if is_on_gpu:
             call = self._on_side_stream(call, queued, tensors)
-            if torch_private.is_capturing():
-                self.drain()
-                runs_here = True
-            elif not (may_block or self._pending):
-                runs_here = True
         if runs_here:
             call()
-            queued.finish(None)
             return queued
         if self._thread is None:
             self._thread = threading.Thread(target=self._serve, name="commkit queue", daemon=True)
@@ -197,7 +201,9 @@ class CallQueue:
         self, call: Callback, queued: Queued, tensors: Iterable[Tensor]
     ) -> Callback:
         device = queued.device
-        side = self.side_stream = self.side_stream or torch.cuda.Stream(device, priority=-1)
+        if self.side_stream is None:
+            self.side_stream = torch.cuda.Stream(device, priority=-1)
+        side = self.side_stream
         ready = current_stream(device).record_event()
         for x in tensors:
             if x.layout == torch.strided:
@@ -205,7 +211,7 @@ class CallQueue:
 
         def launch() -> None:
             side.wait_event(ready)
-            with switched_to(side):
+            with SwitchedTo(side):
                 self._follow_last_stream(device)
                 call()
                 queued.ended = side.record_event()
@@ -221,7 +227,7 @@ class CallQueue:
         current = current_stream(device)
         _, was_capturing = self._last_key
         if self._last_stream is not None and is_capturing == was_capturing:
-            with switched_to(self._last_stream):
+            with SwitchedTo(self._last_stream):
                 is_alike = torch_private.is_capturing() == is_capturing
             if is_alike:
                 current.wait_stream(self._last_stream)

@@ -72,11 +72,24 @@ def test_collectives_go_through_commkit(engine, name):
     assert engine.run(through_the_group_coordinator, name) == [(True, False)] * 2
 
 
+def eager_helper_calls_vllms_norm():
+    group = coordinator("tp")
+    from vllm.distributed import parallel_state
+    from vllm.models.common.ops.fused_allreduce_rms_norm import fused_allreduce_rms_norm
+
+    x, norm = torch.ones(2, 8), mock.Mock(weight=torch.ones(8), variance_size_override=None)
+    with mock.patch.object(parallel_state, "_TP", group):
+        result = fused_allreduce_rms_norm(x, x, norm)
+    group.destroy()
+    return result is norm.return_value and (norm.call_args.args[0] == 2).all().item()
+
+
 def test_the_users_and_the_engines_settings_count():
     env = ENV | {"COMMKIT_ON_TIMEOUT": "raise", "VLLM_BATCH_INVARIANT": "1"}
     with Ranks(2, device="cpu", env=env) as ranks:
         ranks.run(chosen_platform)
         assert ranks.run(through_the_group_coordinator, "tp") == [(False, True)] * 2
+        assert ranks.run(eager_helper_calls_vllms_norm) == [True] * 2
 
 
 def with_a_moved_hook():

@@ -34,3 +34,27 @@ def test_sharded_compiled_and_captured_logits(gpu, ranks):
     for rounding, sharding, compiling in gpu(ranks).run(decode_steps):
         assert sharding < 1.5 * rounding < 0.05
         assert compiling < 2 * rounding
+
+
+def test_sampling_in_a_graph(gpu, tmp_path):
+    transformers = pytest.importorskip("transformers")
+    from tp_llama import Settings, generate
+
+    sizes = {"hidden_size": 256, "intermediate_size": 512, "num_hidden_layers": 2}
+    config = transformers.LlamaConfig(
+        **sizes, num_attention_heads=4, vocab_size=1001, eos_token_id=None, initializer_range=0.1
+    )
+    torch.manual_seed(0)
+    model, prompt = transformers.LlamaForCausalLM(config), [5, 17, 400, 3, 999]
+    model.save_pretrained(tmp_path)
+    how = Settings(temperature=2.0, top_k=20, top_p=0.9, prefill_parts=2)
+    first, second = gpu(2).run(generate, str(tmp_path), prompt, 24, torch.float32, how)
+    tokens, log_probabilities, _ = first
+    assert second[0] == tokens
+
+    table = model(torch.tensor([prompt + tokens[:-1]])).logits[0, len(prompt) - 1 :].log_softmax(1)
+    drawn = table[range(len(tokens)), tokens]
+    assert log_probabilities == pytest.approx(drawn.tolist(), abs=1e-3)
+    places = (table > drawn[:, None]).sum(1)
+    assert places.max() < how.top_k
+    assert len(places[1:].unique()) > 4  # each replay draws anew

@@ -1,13 +1,13 @@
 """Every collective method of ProcessGroup, in torch 2.11 to 2.16, and how to read its arguments."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from torch import Tensor
 from torch.distributed import ReduceOp
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from commkit.core import torch_private
+from commkit.core.tensors import tensors_in
 from commkit.integrations.torch_backend import collectives
 
 _REDUCE_OPS = {op.value: name for name, op in ReduceOp.RedOpType.__members__.items()}
@@ -81,16 +81,6 @@ def usual_request(method: Method, args: Sequence[Any]) -> Request | None:
     reduce_op = _REDUCE_OPS[options.reduceOp.op.value] if method.reduces else "SUM"
     root = options.rootRank if method.has_root else 0
     return Request(args[:-1], reduce_op, root, options.asyncOp, options.timeout.total_seconds())
-
-
-def tensors_in(operands: Iterable[object]) -> list[Tensor]:
-    found = []
-    for operand in operands:
-        if isinstance(operand, Tensor):
-            found.append(operand)
-        elif isinstance(operand, (list, tuple)):
-            found += tensors_in(operand)
-    return found
 
 
 class Reader(TorchDispatchMode):

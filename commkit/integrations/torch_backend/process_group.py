@@ -17,6 +17,7 @@ from commkit.backends.shm_memory import SharedMemory
 from commkit.core import torch_private
 from commkit.core.checks import check_root
 from commkit.core.config import read_timeout
+from commkit.core.tensors import tensors_in
 from commkit.dispatch import eager
 from commkit.errors import CommError, CommTimeoutError, UnsupportedError
 from commkit.group.membership import (
@@ -36,7 +37,6 @@ from commkit.integrations.torch_backend.methods import (
     Method,
     Reader,
     Request,
-    tensors_in,
     usual_request,
 )
 from commkit.integrations.torch_backend.work import Done, Joined, Work
@@ -67,11 +67,13 @@ class CommkitProcessGroup(TimedProcessGroup):
 
     def _collective(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dist.Work:
         method = METHODS[name]
-        if kwargs.keys() == {"opts"}:
+        if kwargs and kwargs.keys() == {"opts"}:
             args, kwargs = (*args, kwargs["opts"]), {}
         is_watched = torch_private.has_dispatch_modes()
         request = None if kwargs or is_watched else usual_request(method, args)
         tensors = tensors_in(request.operands) if request else []
+        if request and _is_plain(method, request, tensors):
+            return self._run_at_once(method, request, tensors)
         if request is None or torch_private.has_no_values(tensors):
             reader, their_work = self._show_to_torch(name, args, kwargs)
             if reader.request is None:
@@ -88,6 +90,15 @@ class CommkitProcessGroup(TimedProcessGroup):
             call = partial(self._libraries.run, self._name, name, args, kwargs, self._queue, device)
         with torch_private.without_dispatch_modes() if is_watched else _NO_CONTEXT:
             return self._issue(method.function, call, request, tensors, device)
+
+    def _run_at_once(self, method: Method, request: Request, tensors: list[Tensor]) -> dist.Work:
+        """The short way of a plain call, which a decode step makes many times."""
+        assert method.perform
+        self._sequence_number += 1
+        self._queue.take_turn(tensors[0].device)
+        context = Context(self, method.function, request.reduce_op, request.root)
+        method.perform(context, *request.operands)
+        return Done(request.operands[0])
 
     def _show_to_torch(
         self, name: str, args: Sequence[Any], kwargs: dict[str, Any]
@@ -221,6 +232,18 @@ class CommkitProcessGroup(TimedProcessGroup):
 _NO_CONTEXT = contextlib.nullcontext()
 
 
+def _is_plain(method: Method, request: Request, tensors: list[Tensor]) -> bool:
+    """Whether the call is synchronous and ours, and needs no timer, mode or profiler range."""
+    if request.is_async or request.seconds > 0 or torch_private.is_profiling():
+        return False
+    for x in tensors:
+        if type(x) is not Tensor or x.is_meta:
+            return False
+        if x.is_inference() and not torch.is_inference_mode_enabled():
+            return False
+    return _is_ours(method, request, tensors)
+
+
 def _is_ours(method: Method, request: Request, tensors: list[Tensor]) -> bool:
     """Whether commkit's ops can run the call. The same holds on every rank."""
     if request.reduce_op == "PREMUL_SUM" or not tensors:
@@ -228,7 +251,10 @@ def _is_ours(method: Method, request: Request, tensors: list[Tensor]) -> bool:
     for operand in () if method.takes_many else request.operands[:2]:
         if type(operand) is list and len(operand) > 1:  # a tensor on each of several devices
             return False
-    return all(x.layout == torch.strided and not x.is_quantized for x in tensors)
+    for x in tensors:  # noqa: SIM110  # all() would cost a small call 5%
+        if x.layout is not torch.strided or x.is_quantized:
+            return False
+    return True
 
 
 def _within(seconds: float, name: str, queue: CallQueue, call: Callable[[], object]) -> None:

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.futures import Future
 
 from commkit.core.streams import current_stream
+from commkit.core.tensors import tensors_in
 from commkit.errors import CommTimeoutError, UnsupportedError
 from commkit.group.queue import Queued
 
@@ -40,7 +41,8 @@ class _Base(dist.Work):
 class Done(_Base):
     """Stands for a synchronous call, which has ended or is on the caller's own stream."""
 
-    def __init__(self, results: list[Tensor]) -> None:
+    def __init__(self, results: object) -> None:
+        """`results` is a tensor, or lists of them."""
         super().__init__()
         self._results = results
 
@@ -54,8 +56,9 @@ class Done(_Base):
         return None
 
     def get_future(self) -> Future:
-        future: Future = Future(devices=[x.device for x in self._results[:1] if x.is_cuda])
-        future.set_result(self._results)
+        results = tensors_in([self._results])
+        future: Future = Future(devices=[x.device for x in results[:1] if x.is_cuda])
+        future.set_result(results)
         return future
 
 

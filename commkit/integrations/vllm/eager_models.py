@@ -7,6 +7,7 @@ from collections.abc import Callable
 from torch import Tensor
 from torch.distributed import ProcessGroup
 from torch.nn import Module
+from vllm import envs
 from vllm.distributed.device_communicators import flashinfer_all_reduce
 from vllm.model_executor.layers import fused_allreduce_gemma_rms_norm as gemma
 from vllm.models.common.ops import fused_allreduce_rms_norm as plain
@@ -23,7 +24,9 @@ def _on_commkit(theirs: Helper, weight_bias: float) -> Helper:
     def ours(hidden_states: Tensor, residual: Tensor | None, norm: Module) -> tuple[Tensor, Tensor]:
         weight = getattr(norm, "weight", None)
         is_partial = getattr(norm, "variance_size_override", None)
-        if is_partial or weight is None or not can_fuse(hidden_states, weight, residual):
+        # In that mode vLLM fuses nothing, and its text depends on how its own norm rounds.
+        stays_theirs = envs.VLLM_BATCH_INVARIANT or is_partial
+        if stays_theirs or weight is None or not can_fuse(hidden_states, weight, residual):
             return theirs(hidden_states, residual, norm)
         fields = {
             "norm_weight": weight.data,
