@@ -11,8 +11,10 @@ from commkit.backends.shm_memory import SharedMemory
 from commkit.backends.windowed import why_no_peer_memory
 from commkit.cases.examples import Query
 from commkit.cases.problem import EXAMPLES
+from commkit.core import spare_memory
 from commkit.core.call import Call, Place
 from commkit.core.checks import check_dtype, check_shape, whole_number
+from commkit.core.tensors import CPU
 from commkit.dispatch import eager
 from commkit.fusions.params import FusionParams
 from commkit.group.group import Group, refuse_during_capture
@@ -121,18 +123,18 @@ def synchronize(group: GroupLike = None) -> None:
 
 def barrier(group: GroupLike = None) -> None:
     """Returns once all ranks have come. It waits on the host, and not for any device."""
+    with_group(identify(group), CPU, _meet)
 
-    def meet(live: Group) -> None:
-        live.tallies["barrier"].calls += 1
-        if memory := live.find(SharedMemory):
-            memory.barrier()
-            return
-        live.bootstrap.exchange("barrier")
-        if len(live.topology.hosts) == 1:  # for the next
-            router_of(live).availability.set_up("shm")
-            live.in_use = True
 
-    with_group(identify(group), torch.device("cpu"), meet)
+def _meet(live: Group) -> None:
+    live.tallies["barrier"].calls += 1
+    if memory := live.find(SharedMemory):
+        memory.barrier()
+        return
+    live.bootstrap.exchange("barrier")
+    if len(live.topology.hosts) == 1:  # for the next
+        router_of(live).availability.set_up("shm")
+        live.in_use = True
 
 
 def suspend() -> None:
@@ -155,6 +157,7 @@ def resume() -> None:
 def shutdown(group: GroupLike = None) -> None:
     """Frees what commkit holds for `group`, or for all, without waiting for any peer."""
     close_groups(group)
+    spare_memory.release()
 
 
 atexit.register(abandon_all)

@@ -14,7 +14,7 @@ from commkit.core.catalog import CATALOG, FUNCTIONS
 from commkit.core.experts import Dispatched
 from commkit.core.op import DryRun
 from commkit.core.streams import current_stream
-from commkit.core.tensors import tensors_in
+from commkit.core.tensors import CPU, tensors_in
 from commkit.fusions.params import FusionParams
 from commkit.group.membership import Membership, identify, queue_of
 from commkit.group.queue import Queued
@@ -22,7 +22,6 @@ from commkit.selection.registry import parse_backend
 
 P = ParamSpec("P")
 T = TypeVar("T")
-_CPU = torch.device("cpu")
 
 
 class Pending(Generic[T]):
@@ -71,11 +70,11 @@ def start(op: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Pending[T
         dispatched._group if isinstance(dispatched, Dispatched) else given.get("group")
     )
     tensors = tensors_in(given.values())
-    device = next((x.device for x in tensors if x.is_cuda), _CPU)
+    device = next((x.device for x in tensors if x.is_cuda), CPU)
     on_pairs = CATALOG[function.__name__].on_pairs
     queue = queue_of(member)
     call = partial(op, *args, **kwargs)
-    if on_pairs or device is _CPU or queue.has_pending:  # it will run on another thread
+    if on_pairs or device is CPU or queue.has_pending:  # it will run on another thread
         _check(op, function, args, kwargs, member)
         call = partial(op, *map(_snapshot, args), **{n: _snapshot(x) for n, x in kwargs.items()})
     if on_pairs:

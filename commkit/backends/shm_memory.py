@@ -114,13 +114,19 @@ class SharedMemory(Resource):
             )
             self._undo = undo.pop_all()
         self._running: Origin | None = None
+        self._barrier: Callable[..., None] | None = None
         group.watchdog.watch(self._notice_stall)
 
     def barrier(self) -> None:
         """A gather of nothing."""
-        ranks = self._group.size
-        call = Call("token_all_gather", torch.uint8, ranks, 0, 0, origin=_BARRIER)
-        self.bind(call, Kind.ALL_GATHER, [0] * ranks)(0, 0)
+        if self._barrier is None:
+            ranks = self._group.size
+            call = Call("token_all_gather", torch.uint8, ranks, 0, 0, origin=_BARRIER)
+            self._barrier = self.bind(call, Kind.ALL_GATHER, [0] * ranks)
+        self._barrier(0, 0)
+
+    def set_timeout(self, seconds: float) -> None:
+        self._barrier = None  # it holds the old one
 
     def bind(self, call: Call, kind: Kind, sizes: Sequence[int]) -> Callable[..., None]:
         """Returns what takes the words of csrc/shm/module.cpp's `run`."""
@@ -186,4 +192,4 @@ class SharedMemory(Resource):
     def close(self) -> None:
         """A call that is still running keeps the mapping."""
         self._undo.close()
-        self._controls = (_Control * 0)()
+        self._controls, self._barrier = (_Control * 0)(), None

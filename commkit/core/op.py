@@ -38,6 +38,7 @@ class Output(NamedTuple):
     dtype: torch.dtype
     column_major: bool = False  # of a matrix, with each column padded to four elements
     in_place: InPlace | None = None
+    mostly_unwritten: bool = False  # it has room for more rows than usually come
 
     @property
     def strides(self) -> Shape:

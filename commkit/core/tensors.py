@@ -15,6 +15,7 @@ from commkit.core import torch_private
 from commkit.core.call import PACKET_BYTES
 from commkit.core.shapes import Shape
 
+CPU = torch.device("cpu")
 Allocator = Callable[[Shape, Shape, torch.dtype], Tensor]  # from a shape, strides and a dtype
 
 
@@ -133,7 +134,10 @@ def as_bytes(x: Tensor) -> Tensor:
 
 
 @cache
+@cache
 def allocate_on(device: torch.device) -> Allocator:
+    if device.type == "cpu":
+        return torch_private.empty_on_cpu
     index = device.index if device.type == "cuda" else None
     on_current_gpu = torch_private.empty_on_current_gpu
     current_device = torch_private.current_device

@@ -85,7 +85,8 @@ def is_profiling() -> bool:
 
 
 _guards: ModuleType = torch._C._dynamo.guards  # whose stubs are out of date
-# Inductor's allocator, which skips the dispatcher: (shape, strides, dtype).
+# Inductor's allocators, which skip the dispatcher: (shape, strides, dtype).
+empty_on_cpu: Callable[..., Tensor] = _guards._empty_strided_cpu
 empty_on_current_gpu: Callable[..., Tensor] = _guards._empty_strided_cuda
 
 

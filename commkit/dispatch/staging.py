@@ -4,17 +4,20 @@ A runner gets dense operands, and no output that overlaps an input unless the op
 other tensor costs a copy on this rank, and never changes the route.
 """
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from commkit.core import spare_memory
 from commkit.core.call import Runner
 from commkit.core.checks import check_tensor
 from commkit.core.op import Inputs, Op, Output, Outputs
 from commkit.core.shapes import Shape
 from commkit.core.tensors import (
+    Allocator,
     allocate_on,
     dense,
     has_dense_rows,
@@ -53,6 +56,14 @@ def _fits(op: Op, x: Tensor, output: Output | None = None) -> bool:
     return is_dense(x) or (op.takes_row_strides and has_dense_rows(x))
 
 
+def _allocator(output: Output, device: torch.device) -> Allocator:
+    if output.mostly_unwritten and device.type == "cpu":
+        nbytes = math.prod(output.shape) * output.dtype.itemsize
+        if nbytes >= spare_memory.LEAST_BYTES:
+            return spare_memory.allocate
+    return allocate_on(device)
+
+
 class Staging:
     """How the calls with these very shapes and strides reach a runner. It holds no tensor."""
 
@@ -66,10 +77,10 @@ class Staging:
         direct: Inputs = (),
     ) -> None:
         """`direct` are the operands that peers reach, for which no copy can stand."""
-        self._op, self._outputs, self._allocate = op, outputs, allocate_on(device)
+        self._op, self._outputs = op, outputs
         self._copied: list[int] = []  # inputs
         self._staged: list[int] = []  # outs for which a new tensor stands
-        self._new: list[tuple[int, Shape, Shape, torch.dtype]] = []
+        self._new: list[tuple[int, Allocator, Shape, Shape, torch.dtype]] = []
         self._given: list[int] = []  # outs
         read: list[int] = []
         for slot, x in enumerate(inputs):
@@ -84,7 +95,8 @@ class Staging:
                     continue
                 self._staged.append(slot)
             if output is not None:
-                self._new.append((slot, output.shape, output.strides, output.dtype))
+                allocate = _allocator(output, device)
+                self._new.append((slot, allocate, output.shape, output.strides, output.dtype))
         if self._given:
             self._read_by_peers = [slot for slot in read if any(inputs[slot] is y for y in direct)]
             self._neighbours = self._find_neighbours(inputs + outs, read, len(inputs))
@@ -110,8 +122,8 @@ class Staging:
             inputs = tuple([dense(x) if n in self._copied else x for n, x in enumerate(inputs)])
         if self._given:
             inputs, staged = self._separate(inputs, outs, results)
-        for slot, shape, strides, dtype in self._new:
-            results[slot] = self._allocate(shape, strides, dtype)
+        for slot, allocate, shape, strides, dtype in self._new:
+            results[slot] = allocate(shape, strides, dtype)
         runner(*inputs, *results)
         for slot in staged:
             outs[slot].detach().copy_(results[slot])

@@ -173,7 +173,7 @@ class MoeDispatch(Op[DispatchOptions]):
         )
         received = Output((most, place.size), torch.uint8)
         sent = Output((tokens, place.size), torch.uint8)
-        return call, (*beside, row, received, sent)
+        return call, (*beside, row._replace(mostly_unwritten=True), received, sent)
 
     def traffic(self, call: Call) -> Traffic:
         return Traffic(1, call.rows * token_packets(call) * PACKET_BYTES * (call.ranks - 1))
@@ -221,7 +221,7 @@ class MoeDispatchByExpert(MoeDispatch):
             Output((rows, 1), torch.int32),
             Output((rows, 1), torch.float32),
             None if scales is None else Output((rows, scales.shape[1]), scales.dtype),
-            Output((rows, row.shape[1]), row.dtype),
+            row._replace(shape=(rows, row.shape[1])),
             received,
             sent,
             Output((experts,), torch.int32),

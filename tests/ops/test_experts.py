@@ -212,5 +212,24 @@ def test_mistakes_are_named_and_the_group_stays_usable(cpu):
     cpu(2).run(mistakes)
 
 
+def large_results():
+    def dispatched(value):
+        x, ids = torch.full((1, 512), value), torch.arange(2)[None]
+        return moe_dispatch(x, ids, num_experts=2, max_tokens=512).tensor
+
+    row = dispatched(1.0)[0]
+    second = dispatched(2.0)
+    assert (row.unique().item(), second[0].unique().item()) == (1, 2)
+    address = second.data_ptr()
+    del second
+    _taking_its_place = torch.empty(1024, 512)
+    assert dispatched(3.0).data_ptr() == address
+    assert row.unique().item() == 1
+
+
+def test_a_large_result_is_reused_only_once_dropped(cpu):
+    cpu(2).run(large_results)
+
+
 def test_the_example_equals_the_unsharded_layer(ranks):
     assert ranks(3).run(expert_parallel.compare) == [0, 11, 22]

@@ -17,7 +17,7 @@ from commkit.backends.shm_memory import SharedMemory
 from commkit.core import torch_private
 from commkit.core.checks import check_root
 from commkit.core.config import read_timeout
-from commkit.core.tensors import tensors_in
+from commkit.core.tensors import CPU, tensors_in
 from commkit.dispatch import eager
 from commkit.errors import CommError, CommTimeoutError, UnsupportedError
 from commkit.group.membership import (
@@ -40,8 +40,6 @@ from commkit.integrations.torch_backend.methods import (
     usual_request,
 )
 from commkit.integrations.torch_backend.work import Done, Joined, Work
-
-_CPU = torch.device("cpu")
 
 
 class CommkitProcessGroup(TimedProcessGroup):
@@ -80,7 +78,7 @@ class CommkitProcessGroup(TimedProcessGroup):
                 return their_work
             request = reader.request._replace(operands=reader.request.operands[: method.operands])
             tensors = tensors_in(request.operands)
-        device = tensors[0].device if tensors else _CPU
+        device = tensors[0].device if tensors else CPU
         if method.function == "barrier":
             call = partial(self._barrier, request.seconds)
         elif method.perform and _is_ours(method, request, tensors):
@@ -149,7 +147,7 @@ class CommkitProcessGroup(TimedProcessGroup):
             group.wait_for_device()
             if failure := group.heard_failure():
                 raise failure.with_traceback(None)
-        on_host = find_group(identify(self), _CPU)
+        on_host = find_group(identify(self), CPU)
         if on_host and on_host.find(SharedMemory):
             barrier(self)
         else:
@@ -183,7 +181,7 @@ class CommkitProcessGroup(TimedProcessGroup):
         return self._issue(name, call, request, tensors, tensors[0].device, queue_of(pair))
 
     def monitored_barrier(self, *args: Any, **kwargs: Any) -> None:
-        self._queue.take_turn(_CPU)
+        self._queue.take_turn(CPU)
         self._libraries.group.monitored_barrier(*args, **kwargs)
 
     def _start_coalescing(self, device_type: torch.device) -> None:
