@@ -22,7 +22,8 @@ _TRIPS_PER_RANK = 0.5  # in each epoch
 _ROUND_US = 12.0
 # The share of the bytes going up that those coming down do not hide.
 _KERNELS_EXPOSE = 0.35
-_SHARED_ENGINES_EXPOSE = 0.65  # a process with the engines to itself hides them all
+_ENGINES_EXPOSE = 0.15  # for each other rank on the GPU; a process alone on it hides them all
+_FOR_FREE_SMS = 0.9  # copies leave every SM to the matmuls, which a timing of them alone misses
 
 
 def _bytes_down_and_up(call: Call, algorithm: str) -> tuple[float, float]:
@@ -73,9 +74,10 @@ class PinnedBackend(BuiltIn):
         down, up = _bytes_down_and_up(call, algorithm)
         if algorithm == COPIES:
             counts = piece_counts(call)
-            exposed = _SHARED_ENGINES_EXPOSE if group.topology.link == "shared" else 0.0
+            exposed = _ENGINES_EXPOSE * (group.topology.ranks_per_gpu - 1)
             moved = max(down, up) + (exposed + 1 / sum(counts)) * min(down, up)
-            return cost.transfer_us(link, 0, moved) + (sum(counts) + len(counts)) * _ROUND_US
+            us = cost.transfer_us(link, 0, moved) + (sum(counts) + len(counts)) * _ROUND_US
+            return us * _FOR_FREE_SMS if pinned.is_long(call) else us
         plan = self.plan(call, algorithm, launcher_of(group).target)
         assert isinstance(plan, Plan), plan
         kernel = plan.kernel.parts[-1].path.removeprefix("kernels/")

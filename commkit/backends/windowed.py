@@ -17,6 +17,7 @@ from commkit.memory.workspace import Workspace, shared_workspace
 MAX_RANKS_ON_HOST = 8
 # These and the efficiencies on a shared GPU were fitted on one H200 under MPS.
 _STAGED_TRIPS_PER_BARRIER, _STAGED_TRIPS_PER_RANK, _DIRECT_TRIPS = 3.5, 0.7, 8
+_SHARED_ONE_SHOT_TRIPS = 0.5  # it then wins up to 200 KB among 4 ranks, and 30 KB among 8
 # The share of a link's rate that each algorithm reaches; "" stands for all other kernels.
 _ON_NVLINK = {"one_shot": 0.87, "staged": 1.11, "direct": 1.15, "": 1}  # gives SGLang's crossovers
 _EFFICIENCIES: dict[str, dict[str, float]] = {
@@ -97,7 +98,8 @@ class WindowedBackend(BuiltIn):
             return cost.transfer_us(link, waits, sent, efficiencies[own])
         if own == "one_shot":
             sent = as_it_travels(call).nbytes * (group.size - 1)
-            return cost.transfer_us(link, 1, sent, efficiencies[own])
+            waits = _SHARED_ONE_SHOT_TRIPS if group.topology.link == "shared" else 1
+            return cost.transfer_us(link, waits, sent, efficiencies[own])
         return cost.transfer_us(link, trips, sent, efficiencies[""])
 
     def set_up(self, group: Group) -> None:

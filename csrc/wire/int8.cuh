@@ -5,7 +5,6 @@
 
 namespace commkit {
 
-constexpr int kWireBlockThreads = kWireBlock / kPack;
 constexpr int kPacketsPerCodeBox = sizeof(Packet) / kPack;
 constexpr int kCodeBoxes = (kPackets + kPacketsPerCodeBox - 1) / kPacketsPerCodeBox;
 constexpr int kCodedBoxes = kCodeBoxes + (kPackets + 3) / 4;
@@ -53,8 +52,7 @@ struct WideRow {
   DEVICE Coded coded() const {
     Coded row;
     UNROLL for (int v = 0; v < kPackets; ++v) {
-      const u32 largest = reduce_neighbours<Max, kWireBlockThreads>(at[v].largest_magnitude());
-      const float scale = scale_for(largest);
+      const float scale = scale_for(at[v]);
       UNROLL for (int i = 0; i < kPack; ++i) {
         const u32 code = code_of(at[v].at[i], scale) + kLargestCode;
         row.codes(v, i) |= code << i % 4 * 8;

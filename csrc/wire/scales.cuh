@@ -5,10 +5,12 @@
 namespace commkit {
 
 constexpr u32 kWireBlock = 128;  // elements that share a scale
+constexpr int kWireBlockThreads = kWireBlock / kPack;
 constexpr i32 kLargestCode = 127;
 
-// From the bits of a block's largest magnitude. An infinity or a NaN gives NaN.
-DEVICE float scale_for(u32 largest) {
+// Of the block that neighbouring threads hold a packet each of. An infinity or a NaN gives NaN.
+DEVICE float scale_for(const Floats& x) {
+  const u32 largest = reduce_neighbours<Max, kWireBlockThreads>(x.largest_magnitude());
   constexpr u32 kInfinity = 0x7F800000, kNan = 0x7FFFFFFF;
   return largest < kInfinity ? as_float(largest) / kLargestCode : as_float(kNan);
 }

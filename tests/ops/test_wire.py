@@ -54,8 +54,8 @@ def test_every_fusion_of_the_all_reduce(ranks, count):
 
 
 def on_each_kernel():
-    cases = [Case("all_reduce_int8", (tokens, 7168)) for tokens in (1, 700)]
-    cases += [Case("fused_all_reduce", (tokens, 2880), wire="int8") for tokens in (3, 700)]
+    cases = [Case("all_reduce_int8", (tokens, 7168)) for tokens in (1, 30, 700)]
+    cases += [Case("fused_all_reduce", (tokens, 2880), wire="int8") for tokens in (3, 150, 900)]
     for provider in ("ipc", "pinned"):
         for algorithm in ("one_shot", "two_shot"):
             check(cases, f"{provider}:{algorithm}")

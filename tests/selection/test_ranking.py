@@ -78,6 +78,8 @@ def call(machine, op, tokens, dtype=torch.bfloat16):
         ("shared", "all_reduce", 128, "ipc:two_shot"),
         ("shared", "all_reduce", 192, "ipc:staged"),
         ("shared", "all_reduce", 2048, "ipc:staged"),
+        ("shared, 8 ranks", "all_reduce", 2, "ipc:one_shot"),
+        ("shared, 8 ranks", "all_reduce", 3, "ipc:two_shot"),
         ("shared, 8 ranks", "all_reduce", 72, "ipc:two_shot"),
         ("shared, 8 ranks", "all_reduce", 96, "ipc:staged"),
         ("shared, 8 ranks", "all_to_all_single", 128, "ipc:one_shot"),

@@ -14,6 +14,7 @@ from commkit.cases.case import Case
 from commkit.cases.problem import Problem
 from commkit.kernels import copies
 from commkit.kernels.kernel import csrc
+from commkit.kernels.specs import pinned
 from commkit.memory import reports
 from sim.on_host import HostSimulator
 from sim.simulator import SimulationError
@@ -65,6 +66,18 @@ def test_every_fusion_of_the_all_reduce(algorithm):
         sim.queue(case, algorithm)
     sim.run()
     assert len(whole) >= 8
+
+
+@pytest.mark.parametrize("ranks", [2, 3])
+def test_the_tiles_of_long_messages_between_others(ranks):
+    sim = HostSimulator(ranks, 1, sms=2)
+    for op in ("all_reduce", "token_all_gather", "token_reduce_scatter"):
+        with mock.patch.object(pinned, "LONG_BYTES", 300_000):
+            for algorithm in ("one_shot", "two_shot"):
+                sim.queue(Case(op, (ranks, 90_008), torch.float32), algorithm)
+                sim.queue(SMALL, algorithm)
+    pinned.plan_or_refusal.cache_clear()
+    sim.run()
 
 
 @pytest.mark.parametrize("algorithm", ALGORITHMS)

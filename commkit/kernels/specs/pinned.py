@@ -30,16 +30,29 @@ from commkit.memory.pinned import BOARDS
 
 PROTOCOLS = "one_shot", "two_shot"
 ONE_TRIP_BYTES = 64 << 10  # above this, emptying slots costs more than a fence
+# A long message holds its SMs for hundreds of microseconds, perhaps beside matmuls. So it takes few
+# blocks, which fill a link only with tiles larger than a row: its norm is a pass of its own.
+LONG_BYTES = 4 << 20
+_LONG_BLOCKS = 16
+_INT8_PASSES_BYTES = 1 << 20  # from here two ranks are faster with passes around a gather
 _SUM_BLOCKS_PER_SM = 4
 
 
-def _flat_tiling(nbytes: int, blocks: int, most_packets: int = 4) -> Tiling:
+def is_long(call: Call) -> bool:
+    return call.nbytes >= LONG_BYTES
+
+
+def _flat_tiling(call: Call, nbytes: int, blocks: int, most_packets: int = 4) -> Tiling:
     """One SM reads only a part of what a link carries, so small messages are spread thinly."""
     packets = ceil_div(nbytes, PACKET_BYTES)
     for threads in (128, 256, 512):
         if packets <= blocks * threads:
             return Tiling(threads, 1, one_row=True)
-    return Tiling(256, most_packets, streamed=True)
+    return _large_tiling(call, most_packets)
+
+
+def _large_tiling(call: Call, packets: int = 4) -> Tiling:
+    return Tiling(512 if is_long(call) else 256, packets, streamed=True)
 
 
 class _BoardSpec(KernelSpec):
@@ -60,7 +73,7 @@ class _AllReduceSpec(_BoardSpec):
     def _tiling(self, call: Call, target: Target) -> Tiling:
         hardware = target.hardware
         if not call.fusion:
-            return _flat_tiling(call.nbytes, hardware.sms)
+            return _flat_tiling(call, call.nbytes, hardware.sms)
         if call.counts:
             raise UnsupportedError("it has no kernel that norms between the two halves")
         packets, choices = ceil_div(call.columns, call.pack), tilings.packet_choices()
@@ -72,7 +85,9 @@ class _AllReduceSpec(_BoardSpec):
 
 class _Int8AllReduceSpec(Int8Spec):
     def kernel(self, largest: Call, protocol: str, target: Target) -> Kernel:
-        tiling = self.tiling(largest, target, Tiling(256, 4, streamed=True))
+        if target.ranks == 2 and largest.nbytes >= _INT8_PASSES_BYTES:
+            raise UnsupportedError("it quantises a long message in passes of the whole GPU")
+        tiling = self.tiling(largest, target, _large_tiling(largest))
         tiling = replace(tiling, blocks_per_sm=1, one_row=False)
         is_two_shot = takes_two_shots(protocol, target.ranks)
         own = KernelPart("kernels/pinned_two_shot" if is_two_shot else "kernels/pinned_one_shot")
@@ -83,7 +98,8 @@ class _Int8AllReduceSpec(Int8Spec):
 
 class _GatherSpec(_BoardSpec):
     def kernel(self, largest: Call, protocol: str, target: Target) -> Kernel:
-        tiling, ranks = _flat_tiling(max(shard_bytes(largest)), target.hardware.sms), target.ranks
+        ranks = target.ranks
+        tiling = _flat_tiling(largest, max(shard_bytes(largest)), target.hardware.sms)
         parts = (KernelPart("kernels/pinned_all_gather"),)
         return Kernel(parts, torch.uint8, ranks, shards=ranks, tiling=tiling, boxes=tiling.packets)
 
@@ -93,8 +109,8 @@ class _GatherSpec(_BoardSpec):
 
 class _ScatterSpec(_BoardSpec):
     def kernel(self, largest: Call, protocol: str, target: Target) -> Kernel:
-        ranks = target.ranks
-        tiling = _flat_tiling(max(shard_bytes(largest)), target.hardware.sms, max(1, 8 // ranks))
+        ranks, longest = target.ranks, max(shard_bytes(largest))
+        tiling = _flat_tiling(largest, longest, target.hardware.sms, max(1, 8 // ranks))
         parts = (KernelPart("kernels/pinned_reduce_scatter"),)
         boxes = ranks * tiling.packets
         return Kernel(parts, largest.dtype, ranks, shards=ranks, tiling=tiling, boxes=boxes)
@@ -151,8 +167,10 @@ def plan_or_refusal(largest: Call, protocol: str, target: Target) -> Plan | str:
         return f"it has no {largest.op} of its own"
     if refusal := why_no_float_sum(largest):
         return refusal
+    if largest.fusion and is_long(largest):
+        return "it norms a long message in a pass of the whole GPU"
     spec = _FUSED_INT8 if largest.fusion and largest.fusion.int8_wire else SPECS[largest.op]
-    blocks = min(target.hardware.sms, BOARDS.channels)
+    blocks = min(target.hardware.sms, _LONG_BLOCKS if is_long(largest) else BOARDS.channels)
     hardware = target.hardware._replace(sms=blocks, strict=True)
     try:
         kernel = spec.kernel(largest, protocol, Target(target.ranks, hardware))

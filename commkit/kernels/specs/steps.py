@@ -12,7 +12,7 @@ from commkit.core.shapes import ceil_div
 from commkit.core.tensors import address
 from commkit.core.wire import BLOCK, WireStep, shard_bytes
 from commkit.errors import UnsupportedError
-from commkit.kernels.kernel import WARP, Kernel, Tiling
+from commkit.kernels.kernel import Kernel, Tiling
 from commkit.kernels.plans import Filler, KernelSpec, Launch, Target
 
 _TOPK_THREADS = 512
@@ -71,11 +71,11 @@ class Int8WireSpec(KernelSpec):
 
     def kernel(self, largest: Call, protocol: str, target: Target) -> Kernel:
         part = KernelPart("kernels/int8_wire", self._constants)
-        return _kernel(part, largest.dtype, Tiling(256, 1, blocks_per_sm=6))
+        return _kernel(part, largest.dtype, Tiling(256, 1, blocks_per_sm=8, streamed=True))
 
     def extent(self, call: Call, kernel: Kernel) -> tuple[int, list[int]]:
-        """A warp has a block of the wire."""
-        return kernel.tiling.threads // WARP, [call.rows * ceil_div(call.columns, BLOCK)]
+        """Its elements are the wire's blocks."""
+        return kernel.row_elements // BLOCK, [call.rows * ceil_div(call.columns, BLOCK)]
 
     def filler(self, launch: Launch) -> Filler:
         args, call = launch.args, launch.call
