@@ -134,7 +134,6 @@ def as_bytes(x: Tensor) -> Tensor:
 
 
 @cache
-@cache
 def allocate_on(device: torch.device) -> Allocator:
     if device.type == "cpu":
         return torch_private.empty_on_cpu

@@ -203,6 +203,23 @@ def test_vllms_own_path_runs_where_commkit_has_no_route_of_its_own():
     assert "leaves the tp group to vLLM" in wrapping[0] and wrapping[1:] == (False, {})
 
 
+def logged_without_compiling():
+    from vllm.config import CompilationMode
+
+    config = engine_config()
+    config.compilation_config.mode = CompilationMode.NONE
+    with mock.patch("vllm.distributed.parallel_state._ENABLE_CUSTOM_ALL_REDUCE", False):
+        return logged_by(config)[0]
+
+
+def test_the_log_says_that_a_batch_invariant_norm_is_not_fused():
+    env = ENV | NONE_OF_VLLMS_KERNELS | {"VLLM_BATCH_INVARIANT": "1"}
+    with Ranks(2, device="cpu", env=env) as ranks:
+        ranks.run(chosen_platform)
+        line = ranks.run(logged_without_compiling)[0]
+    assert "fused norm" not in line and line.endswith("sends and receives, the norm")
+
+
 def with_another_hand_off():
     from vllm.distributed.parallel_state import GroupCoordinator
 

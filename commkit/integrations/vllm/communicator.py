@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 from vllm import envs
-from vllm.config import VllmConfig, get_current_vllm_config_or_none
+from vllm.config import CompilationMode, VllmConfig, get_current_vllm_config_or_none
 from vllm.distributed.device_communicators.cuda_communicator import CudaCommunicator
 from vllm.logger import init_logger
 
@@ -45,7 +45,7 @@ def _adopt(group: ProcessGroup, device: torch.device) -> Adopted | None:
 
 
 def _install_fusion(name: str, group: ProcessGroup, engine: VllmConfig | None) -> bool:
-    """Whether the norm is fused, in compiled and in eager models."""
+    """Whether the norm is fused, in compiled or in eager models."""
     if engine is not None and engine.parallel_config.use_ubatching:
         try:
             require_the_same_hand_off()
@@ -58,7 +58,8 @@ def _install_fusion(name: str, group: ProcessGroup, engine: VllmConfig | None) -
         # Kimi's modules are too heavy to import for every model.
         if exemptions.architecture(engine).startswith(("KimiK3", "KimiLinear")):
             hooks("kimi", "the fused norm of Kimi's latent MoE")
-    return True
+    is_compiled = engine is None or engine.compilation_config.mode != CompilationMode.NONE
+    return is_compiled or not envs.VLLM_BATCH_INVARIANT
 
 
 @overriding
