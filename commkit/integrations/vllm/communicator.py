@@ -28,6 +28,10 @@ def _limits(ranks: int) -> Limits:
     return Limits(model.dtype, tokens, hidden, widest=max(hidden, logits))
 
 
+def _splits_batches(engine: VllmConfig | None) -> bool:
+    return engine is not None and engine.parallel_config.use_ubatching
+
+
 def _adopt(group: ProcessGroup, device: torch.device) -> Adopted | None:
     """None where commkit has no route of its own, for one token or for a full step."""
     config.log.parent = _logger  # warnings of a stall belong in the engine's log
@@ -37,21 +41,28 @@ def _adopt(group: ProcessGroup, device: torch.device) -> Adopted | None:
     if engine is not None and engine.parallel_config.disable_custom_all_reduce:
         config.RULED_OUT.update(ON_PEER_MEMORY)
     limits = _limits(group.size())
-    ours = Adopted(group, device, limits.dtype, limits.tokens, limits.widest)
+    splits_batches = _splits_batches(engine)
+    ours = Adopted(group, device, limits.dtype, limits.tokens, limits.widest, splits_batches)
     if any(providers_of_sums(ours, limits)):
         return ours
     commkit.shutdown(group)
     return None
 
 
+def _can_fuse_a_split_batch(ours: Adopted, limits: Limits) -> bool:
+    _, long = providers_of_sums(ours, limits)
+    if long is None:  # a fused graph could not leave those sums to vLLM
+        return False
+    try:
+        require_the_same_hand_off()
+    except AttributeError as error:
+        _logger.warning("commkit fuses no norm under --enable-dbo: %s", error)
+        return False
+    return True
+
+
 def _install_fusion(name: str, group: ProcessGroup, engine: VllmConfig | None) -> bool:
     """Whether the norm is fused, in compiled or in eager models."""
-    if engine is not None and engine.parallel_config.use_ubatching:
-        try:
-            require_the_same_hand_off()
-        except AttributeError as error:
-            _logger.warning("commkit fuses no norm under --enable-dbo: %s", error)
-            return False
     fused_op.groups[name] = group
     if eager_models := hooks("eager_models", "the fused norm of eager models"):
         eager_models.install(group)
@@ -90,8 +101,13 @@ class CommkitCommunicator(CudaCommunicator):
         if self._ours is None:
             line = f"leaves the {kind} group to vLLM, as it would only wrap NCCL or gloo"
         else:
-            fuses = kind == "tp" and _install_fusion(self.unique_name, self.cpu_group, engine)
-            line = summary(self._ours, kind, fuses, _limits(self.world_size), self, engine)
+            limits = _limits(self.world_size)
+            fuses = (
+                kind == "tp"
+                and (not _splits_batches(engine) or _can_fuse_a_split_batch(self._ours, limits))
+                and _install_fusion(self.unique_name, self.cpu_group, engine)
+            )
+            line = summary(self._ours, kind, fuses, limits, self, engine)
         if self.global_rank == 0:
             _logger.info("commkit %s %s", commkit.__version__, line)
 
