@@ -113,7 +113,10 @@ def row_tiling(
     most = 4 if rows_per_sm > 4 and held == choices[0] <= 4 else 3
     if rows_per_sm > 2:  # short rows need more blocks to keep as many bytes in flight
         most = max(most, min(6, _PACKETS_PER_SM // (threads * held)))
-    if rows_per_sm == 1 and held > 1:  # alone on its SM, a block may take every register
+    # Alone on its SM, a block may take every register. But rows that need nearly every SM would
+    # then take two waves as soon as other work holds a few.
+    fills_the_sms = 4 * rows > 3 * hardware.sms
+    if rows_per_sm == 1 and held > (2 if fills_the_sms else 1):
         most = 1
     blocks_per_sm = max(1, min(most, room // threads))
     sizes = {"one_row": rows_per_sm <= blocks_per_sm, "streamed": rows_per_sm > 1}
@@ -135,9 +138,11 @@ def qk_tiling(hardware: Hardware, tokens: int, pieces: int, ranks: int) -> Tilin
     at_once = 1
     while 2 * at_once * held <= 4 and tokens > hardware.wave(2) * at_once:
         at_once *= 2
-    # Each further wave costs a trip, which eight tokens at once spread thinner.
+    # Eight tokens at once spill registers, which pays only if one wave is then enough.
     tiling = holding(at_once)
-    return holding(8) if not tiling.one_row and held == 1 and ranks <= WARP else tiling
+    if not tiling.one_row and held == 1 and ranks <= WARP and holding(8).one_row:
+        return holding(8)
+    return tiling
 
 
 def in_switch_tiling(packets: int, blocks: int) -> Tiling:
