@@ -28,7 +28,7 @@ class Report(ctypes.Structure):
         ("cancelled", ctypes.c_uint32),
         ("stalled_op", ctypes.c_uint32),
         ("stalled_call", ctypes.c_uint32),
-        ("late", ctypes.c_uint32 * 3),
+        ("is_late", ctypes.c_uint32 * MOST_RANKS),
         ("stall", ctypes.c_uint64),
         ("waited_ns", ctypes.c_uint64 * MOST_RANKS),
     )

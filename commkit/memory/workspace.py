@@ -16,7 +16,7 @@ from commkit.errors import CommError
 from commkit.group.group import Group
 from commkit.group.resource import Resource
 from commkit.memory.layout import POOLS, Layout, calls_offset, lay_out
-from commkit.memory.reports import MISMATCH, MOST_RANKS, Report, Reporter, differing_calls, ranks_in
+from commkit.memory.reports import MISMATCH, MOST_RANKS, Report, Reporter, differing_calls
 from commkit.memory.vmm import VmmWindow
 from commkit.memory.window import Window
 
@@ -149,7 +149,7 @@ class Workspace(Resource):
         sequence, ticks = divmod(report.stall, 1 << 32)
         if ticks:
             what = self.reporter.origin(report.stalled_call) or OP_NAMES[report.stalled_op]
-            late = [group.ranks[rank] for rank in ranks_in(report.late, group.size)]
+            late = list(itertools.compress(group.ranks, report.is_late))
             group.stalls.notice((id(self), sequence), ticks * _TICK_SECONDS, what, late)
         if report.fault:
             group.fail(self.reporter.error(report), spoils_results=True)

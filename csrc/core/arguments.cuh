@@ -36,7 +36,7 @@ struct Report {
 
   // The last long wait.
   u32 stalled_op, stalled_call;
-  u32 late[kMaskWords];
+  u32 is_late[kMostRanks];
   u64 stall;  // its launch's sequence number, above its length in ticks of 2^20 ns
   u64 waited_ns[kMostRanks];
 };

@@ -19,7 +19,7 @@ enum Fault : u32 {
 DEVICE u32 found_here(const Team& team, Fault fault) { return fault | team.rank << 8; }
 
 // Why a wait must end, if it must. Each look compares the call of one more rank.
-OUT_OF_LINE u32 look_for_fault(const Team& team, u64 since_ns, u32 looks) {
+DEVICE u32 look_for_fault(const Team& team, u64 since_ns, u32 looks) {
   const u64 now = now_ns();
   const u32 told = load_relaxed(&header_of(team)->fault);
   const bool differs = has_called_otherwise(team, looks % kRanks);
@@ -27,6 +27,13 @@ OUT_OF_LINE u32 look_for_fault(const Team& team, u64 since_ns, u32 looks) {
   if (differs) return found_here(team, kMismatch);
   if ((now - since_ns) >> 20 > team.timeout_ticks) return found_here(team, kTimeout);
   return keep_watch(team, since_ns, now) ? found_here(team, kCancelled) : kNone;
+}
+
+// A call takes some 20 registers beside the data, so a kernel with fewer than 128 a thread would
+// spill. The others run faster without that code in their polls.
+constexpr bool kCallsToLook = kThreads * kBlocksPerSm <= 512;
+OUT_OF_LINE u32 look_for_fault_out_of_line(const Team& team, u64 since_ns, u32 looks) {
+  return look_for_fault(team, since_ns, looks);
 }
 
 // The end of one wait. A short wait never looks at the clock.
@@ -42,7 +49,8 @@ class Deadline {
     if (!RARELY(looks | (fault != kNone))) return false;
     if (kBounded && !fault) {
       if (since_ns_ == 0) since_ns_ = now_ns();
-      fault = look_for_fault(team, since_ns_, polls_ / kPollsPerLook);
+      constexpr auto look = kCallsToLook ? look_for_fault_out_of_line : look_for_fault;
+      fault = look(team, since_ns_, polls_ / kPollsPerLook);
     }
     return fault;
   }

@@ -14,22 +14,22 @@ DEVICE bool keep_watch(const Team& team, u64 since_ns, u64 now) {
   if (atomic_or(&header->watching, 1)) return false;
   Report* report = team.report;
   const u64 from = greater(load_acquire(&header->watched_ns), since_ns);
+  const u64 waited = from < now ? now - from : 0;
+  store_relaxed(&header->watched_ns, from + waited);
+  const u64 launch = load_relaxed(&header->launches);
+  const u32 ticks = (now - since_ns) >> 20;
   const u32 epoch = load_relaxed(control_of(team)->entered + team.rank);
-  NO_UNROLL for (u32 rank = 0; from < now && rank < kRanks; ++rank) {
-    if (!is_behind(load_relaxed(control_of(team)->entered + rank), epoch)) continue;
-    store_relaxed(report->waited_ns + rank, load_relaxed(report->waited_ns + rank) + now - from);
-  }
-  NO_UNROLL for (u32 word = 0; word * 32 < kRanks; ++word) {
-    store_relaxed(report->late + word, find_missing(team, epoch, word));
+  NO_UNROLL for (u32 rank = 0; rank < kRanks; ++rank) {
+    const bool is_late = is_behind(load_relaxed(control_of(team)->entered + rank), epoch);
+    store_relaxed(report->is_late + rank, is_late);
+    u64* total = report->waited_ns + rank;
+    store_relaxed(total, load_relaxed(total, is_late) + waited, is_late);
   }
   store_relaxed(&report->stalled_op, team.op);
   store_relaxed(&report->stalled_call, team.call);
-  const u64 launch = load_relaxed(&header->launches);
-  store_relaxed(&report->stall, launch << 32 | (now - since_ns) >> 20);
-  const bool is_cancelled = load_relaxed(&report->cancelled);
-  store_relaxed(&header->watched_ns, greater(from, now));
+  store_relaxed(&report->stall, launch << 32 | ticks);
   store_release(&header->watching, 0);
-  return is_cancelled;
+  return load_relaxed(&report->cancelled);
 }
 
 }  // namespace commkit

@@ -92,6 +92,8 @@ def tensors_in(*values):
 class Simulator:
     """W ranks. `queue` adds a call to every rank's stream, and `run` runs all that is queued."""
 
+    timeout_ticks = 100
+
     def __init__(
         self,
         ranks,
@@ -224,7 +226,7 @@ class Simulator:
         multicast = MULTICAST_ADDRESS if self.target.multicast else 0
         report = ctypes.addressof(self.reports[rank])
         state = self.states[rank].data_ptr() if len(self.states) else addresses[rank]
-        return plans.WindowView(rank, addresses, multicast, report, 100, state)
+        return plans.WindowView(rank, addresses, multicast, report, self.timeout_ticks, state)
 
 
 class _Heap:

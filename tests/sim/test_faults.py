@@ -126,6 +126,18 @@ def test_an_absent_rank_is_named_and_results_are_poisoned(algorithm, multicast):
     assert late.results[2].isnan().all()
 
 
+@pytest.mark.parametrize("case", [SMALL, Case("fused_all_reduce", (4, 7168))], ids=["few", "many"])
+def test_a_long_wait_tells_the_host_for_whom_it_waits(case):
+    """Kernels of few and of many threads look for faults in different ways."""
+    sim = Simulator(4, 1, timeout=True)
+    sim.timeout_ticks = 4000  # time for a second look
+    sim.queue(case, ranks=(0, 3))
+    sim.run(check=False)
+    for report in sim.reports[0], sim.reports[3]:
+        assert report.is_late[:4] == [0, 1, 1, 0]
+        assert [ns > 0 for ns in report.waited_ns[:4]] == [False, True, True, False]
+
+
 @pytest.mark.parametrize(
     ("op", "algorithm"),
     [
