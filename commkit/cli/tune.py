@@ -82,11 +82,11 @@ def run(args: argparse.Namespace) -> int:
         topology, dtype = world.run(_topology), options.DTYPES[args.dtype]
         # The crossovers lie between a sweep's usual sizes.
         tokens = args.tokens or ([1 << n for n in range(12)] if world.on_gpu else [1, 8, 64])
-        cases = {
-            Problem(case, world.size, "meta").call: case
-            for op, count in itertools.product(args.op, tokens)
-            for case in [EXAMPLES[op].workload(count, args.hidden, dtype, world.size)]
-        }
+        cases = {}  # one for each op and size, which is all that a row tells apart
+        for op, count in itertools.product(args.op, tokens):
+            case = EXAMPLES[op].workload(count, args.hidden, dtype, world.size)
+            call = Problem(case, world.size, "meta").call
+            cases[call.op, call.nbytes] = case
         progress = tqdm(cases.values(), "tuning", leave=False, disable=not world.speaks)
         world.run(_require_an_idle_host)
         rows = [row for case in progress for row in world.run(_measure_all, case)]

@@ -108,6 +108,15 @@ def test_tune_then_doctor(tmp_path, monkeypatch, capsys):
     assert report["providers"]["gloo"]["status"] == "works" and report["self_test"] == "passed"
 
 
+def test_tune_times_ops_that_share_a_row_once(tmp_path, monkeypatch):
+    monkeypatch.setattr(tune, "_require_an_idle_host", os.getpid)
+    ops, path = ["fused_all_reduce", "all_reduce_rms_norm"], tmp_path / "t.json"
+    assert main(["tune", "-o", str(path), "--op", *ops, "--tokens", "1", "--hidden", "64"]) == 0
+    (rows,) = tuning.read_tables(path).values()
+    backends = [row["backend"] for row in rows]
+    assert backends and len(backends) == len(set(backends))
+
+
 def test_qualify(tmp_path, monkeypatch, capsys):
     monkeypatch.setenv("COMMKIT_TIMEOUT", "60")
     path = tmp_path / "report.json"
