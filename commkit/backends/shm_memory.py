@@ -75,6 +75,8 @@ def core_arithmetic(call: Call) -> tuple[int, int] | None:
     dtype, reduction = call.dtype, call.reduce_op
     if dtype == torch.bool:  # as bytes of 0 and 1, on which only a sum differs
         dtype, reduction = torch.uint8, "BOR" if reduction == "SUM" else reduction
+    if dtype.is_complex and reduction != "PRODUCT":  # each part on its own
+        dtype = dtype.to_real()
     if dtype not in _FORMATS or (reduction == "AVG" and not dtype.is_floating_point):
         return None
     return _FORMATS.index(dtype), _REDUCTIONS.index(reduction)

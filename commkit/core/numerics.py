@@ -57,16 +57,17 @@ def check_reducible(dtype: torch.dtype, op: str) -> None:
 def reduce_in_order(terms: Sequence[Tensor], op: str = "SUM") -> Tensor:
     """Floats below fp32 are combined in fp32 and rounded once; all else in its own type."""
     dtype = terms[0].dtype
+    if dtype.is_complex and op != "PRODUCT":  # torch's sum puts a NaN beside an infinite part
+        return torch.view_as_complex(reduce_in_order([torch.view_as_real(x) for x in terms], op))
     if signed := _SIGNED.get(dtype):
         flip = torch.iinfo(signed).min if op in ("MIN", "MAX") else 0  # keeps the order
         return (reduce_in_order([x.view(signed) ^ flip for x in terms], op) ^ flip).view(dtype)
     wide = torch.float32 if dtype.is_floating_point and dtype.itemsize < 4 else dtype
     total = terms[0].to(wide, copy=True)
-    if op in ("SUM", "AVG") and (dtype.is_floating_point or dtype.is_complex):
+    if op in ("SUM", "AVG") and dtype.is_floating_point:
         total += 0.0  # the sum starts at +0, so it is never -0
     for term in terms[1:]:
         _COMBINE[op](total, term.to(wide), out=total)
     if op == "AVG":
-        whole = not (dtype.is_floating_point or dtype.is_complex)
-        total = total.div(len(terms), rounding_mode="trunc" if whole else None)
+        total = total.div(len(terms), rounding_mode=None if dtype.is_floating_point else "trunc")
     return total.to(dtype)

@@ -32,7 +32,10 @@ def all_reduce(
         return (total if len(inputs) == 2 else _as_int8_carries_it(total)).to(inputs[0].dtype)
     dtype, combine = inputs[0].dtype, (_BITWISE | _ARITHMETIC | _ORDERS)[op.name]
     terms = [x.detach() for x in inputs]
-    is_whole = not (dtype.is_floating_point or dtype.is_complex)
+    if dtype.is_complex and combine is operator.add:
+        real, imaginary = [x.real for x in terms], [x.imag for x in terms]
+        return torch.complex(all_reduce(real, op), all_reduce(imaginary, op))
+    is_whole = not dtype.is_floating_point
     if dtype in (torch.uint16, torch.uint32, torch.uint64):  # torch has no arithmetic on these
         shift = -(2**63) if op.name in _ORDERS else 0
         wide = [(x.view(torch.int64) if x.itemsize == 8 else x.long()) + shift for x in terms]

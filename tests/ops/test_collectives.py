@@ -1,6 +1,7 @@
 """The contract of the public functions, with literal values."""
 
 import itertools
+import math
 import weakref
 from dataclasses import replace
 from unittest import mock
@@ -115,6 +116,10 @@ def other_ops_and_dtypes():
     assert [reduced(5, dtype) for dtype in (torch.int8, torch.uint8, torch.int16)] == [15] * 3
     assert reduced(r == 1, torch.bool) is True
     assert reduced(1 + 2j, torch.complex64) == 3 + 6j
+    for dtype in (torch.complex64, torch.complex128):  # one part's infinity stays out of the other
+        value = complex(math.inf if r == 1 else 1, 2)
+        totals = [reduced(value, dtype, op) for op in (ReduceOp.SUM, ReduceOp.AVG)]
+        assert totals == [complex(math.inf, 6), complex(math.inf, 2)]
     assert reduced(2, torch.float8_e4m3fn) == 6
     for dtype, top in ((torch.uint16, 2**15), (torch.uint32, 2**31), (torch.uint64, 2**63)):
         x = torch.tensor([[1, top + 1, 2][r]], dtype=dtype).to(device())

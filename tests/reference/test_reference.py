@@ -101,3 +101,8 @@ def test_the_checker_refuses_the_smallest_error_outside_the_contract(field, step
     getattr(result, field).view(torch.int16)[1, 0] += steps
     with pytest.raises(AssertionError, match=field):
         problem.check(0, result)
+
+
+def test_the_parts_of_a_complex_sum_stay_apart():
+    terms = [torch.tensor([1 + 2j]), torch.tensor([complex(torch.inf, 3)])]
+    assert reference.all_reduce(terms).item() == complex(torch.inf, 5)
